@@ -6,7 +6,7 @@ Models are built on the meta device. Memory is the most that a rank's resident s
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import psutil
@@ -68,31 +68,42 @@ def trainer(workload: str, **settings: Any) -> tuple[shardplan.Plan, Callable[[]
     return shardplan.plan_of(model), step
 
 
-def time_strategies(steps: int) -> Iterator[dict[str, tuple[float, float, bool]]]:
-    """For each workload, by strategy: predicted and measured seconds, and whether it splits as "auto" does."""
+def take_turns(runs: Sequence[Callable[[], float]], steps: int) -> torch.Tensor:
+    """Seconds by step and run, in another order each time, as a step leaves the allocator in some state."""
+    taken = torch.zeros(steps, len(runs))
+    for step in range(steps):
+        for index in torch.randperm(len(runs)).tolist():
+            taken[step, index] = runs[index]()
+    dist.broadcast(taken, 0)
+    return taken
+
+
+def time_strategies(steps: int, run_off: int) -> Iterator[tuple[list[tuple[float, float]], float | None]]:
+    """For each workload: each strategy's predicted and measured seconds, and "auto" over the fastest of the rest.
+
+    The fastest of several noisy times is too low, so those two then run again. If they are one plan, it gives None.
+    """
     for workload in WORKLOADS:
         machine = shardplan.Machine.measure(refresh=True)
         plans, runs = zip(*(trainer(workload, strategy=each, machine=machine) for each in STRATEGIES), strict=True)
-        taken = torch.zeros(steps + 1, len(runs))
-        for step in range(steps + 1):  # In another order each time, as a step leaves the allocator in some state.
-            for index in torch.randperm(len(runs)).tolist():
-                taken[step, index] = runs[index]()
-        times = taken[1:].median(0).values.tolist()
-        same = [(plan.layouts, plan.conversions) == (plans[0].layouts, plans[0].conversions) for plan in plans]
-        yield dict(zip(STRATEGIES, zip((plan.step_time for plan in plans), times, same, strict=True), strict=True))
+        times = take_turns(runs, steps + 1)[1:].median(0).values.tolist()
+        best, ratio = times.index(min(times[1:]), 1), None
+        if (plans[best].layouts, plans[best].conversions) != (plans[0].layouts, plans[0].conversions):
+            ours, theirs = take_turns([runs[0], runs[best]], run_off).T
+            ratio = (ours / theirs).median().item()
+        yield list(zip((plan.step_time for plan in plans), times, strict=True)), ratio
 
 
-def report_times(link: str, steps: int, namespaces: list[str]) -> None:
+def report_times(link: str, options: argparse.Namespace, namespaces: list[str]) -> None:
     print(
         f"\n{link}: predicted / measured ms\n{'':10}" + "".join(f"{each:>14}" for each in STRATEGIES) + "  auto / best"
     )
-    contender, errors = Contender(2, time_strategies, steps, namespaces=namespaces), []
+    contender, errors = Contender(2, time_strategies, options.steps, options.run_off, namespaces=namespaces), []
     for workload in WORKLOADS:
-        found = contender.advance()[0]
-        errors += [abs(predicted / measured - 1) for predicted, measured, _ in found.values()]
-        _, best, same = min((found[each] for each in STRATEGIES[1:]), key=lambda each: each[1])
-        cells = "".join(f"{f'{predicted * 1e3:.0f} / {taken * 1e3:.0f}':>14}" for predicted, taken, _ in found.values())
-        print(f"{workload:10}{cells}{found['auto'][1] / best:9.2f}{', the same plan' * same}", flush=True)
+        found, ratio = contender.advance()[0]
+        errors += [abs(predicted / measured - 1) for predicted, measured in found]
+        cells = "".join(f"{f'{predicted * 1e3:.0f} / {taken * 1e3:.0f}':>14}" for predicted, taken in found)
+        print(f"{workload:10}{cells}  {f'{ratio:.2f}' if ratio else 'the same plan'}", flush=True)
     contender.close()
     print(f"error: median {statistics.median(errors):.0%}, largest {max(errors):.0%}")
 
@@ -142,14 +153,15 @@ def report_limits() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["loopback", "slow-link", "memory", "limits"])
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--run-off", type=int, default=15, help="further steps of auto and its closest rival")
     options = parser.parse_args()
     print(f"2 ranks × 1 thread on {hardware()}; median of {options.steps} steps, the strategies taking turns")
     if options.only in (None, "loopback"):
-        report_times("loopback", options.steps, [])
+        report_times("loopback", options, [])
     if options.only in (None, "slow-link"):
         with slow_link("1gbit") as namespaces:
-            report_times("1 Gbit/s", options.steps, namespaces)
+            report_times("1 Gbit/s", options, namespaces)
     if options.only in (None, "memory"):
         report_memory()
     if options.only in (None, "limits"):

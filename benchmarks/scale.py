@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ import shardplan
 from shardplan.api.example import capture_example
 from shardplan.comm import world
 from shardplan.core.shards import local_shape
+from shardplan.planner import search
 from shardplan.planner.follow import follow
 from shardplan.runtime.lowering import KEY, Lowering
 from shardplan.runtime.phases import Phases
@@ -92,12 +94,26 @@ def plan_one(name: str, layers: int | None) -> Iterator[str]:
         model, mesh = transformers.LlamaForCausalLM(config).bfloat16(), shardplan.Mesh(shape)
     ids = torch.zeros(mesh.size, LENGTH, dtype=torch.int64)
     batch, plan_for, machine = {"input_ids": ids, "labels": ids}, shardplan.plan, shardplan.Machine.preset("h100")
-    start = time.perf_counter()
-    plan = plan_for(model, batch, mesh=mesh, machine=machine)
+    start, solving, run = time.perf_counter(), [], search.Search.run
+
+    def timed(*args: Any) -> search.Answer:
+        solving.append(-time.perf_counter())
+        answer = run(*args)
+        solving.append(time.perf_counter())
+        return answer
+
+    with mock.patch.object(search.Search, "run", timed):
+        plan = plan_for(model, batch, mesh=mesh, machine=machine)
     seconds, memory = time.perf_counter() - start, peak_resident_bytes() / 2**30
     head = f"{name}, {config.num_hidden_layers} layers: captured and planned in {seconds:.1f} s and {memory:.2f} GiB"
+    head += f"; {len(solving) // 2} search(es) took {sum(solving):.1f} s"
     yield "\n".join([f"\n{head}", *str(plan).split("\n\n")[0].splitlines()])
     yield simulate(model, batch, plan, mesh.size - 1)
+    start = time.perf_counter()
+    with mock.patch.object(search, "_JOINT_BELOW", math.inf):
+        best = plan_for(model, batch, mesh=mesh, machine=machine)
+    over = plan.step_time / (best.step_time * (1 - best.gap)) - 1
+    yield f"with both axes in one program ({time.perf_counter() - start:.0f} s), the plan is {over:.2%} over the bound"
 
 
 def main() -> None:
@@ -108,7 +124,7 @@ def main() -> None:
     print(f"On {hardware()}; bfloat16, one row of {LENGTH} tokens for each device")
     for name in [options.only] if options.only else SHAPES:
         contender = Contender(1, plan_one, name, options.layers)
-        for _ in range(2 if name == "8B" else 1):
+        for _ in range(3 if name == "8B" and not options.layers else 1):
             print(contender.advance()[0], flush=True)
         contender.close()
 

@@ -26,8 +26,8 @@ from shardplan.core.mesh import Mesh
 _remote_links: dict[tuple[Any, ...], dict[str, tuple[float, float]]] = {}
 _OPS_IN_A_COLLECTIVE = 20
 """About as many views and copies pack and unpack one."""
-_RESERVED_ON_CPU = 64 << 20
-"""What tracing, solving and the kernels' code add to a rank's resident memory; see benchmarks/predictions.py."""
+_RESERVED_ON_CPU = 40 << 20
+"""What the solver and the kernels' code and buffers add to a rank's resident memory; see benchmarks/predictions.py."""
 
 
 def measure(device: torch.device | str, *, refresh: bool = False) -> Machine:

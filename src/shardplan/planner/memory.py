@@ -16,6 +16,8 @@ from shardplan.runtime.phases import Phases
 from shardplan.runtime.program import Program
 
 _POINTS = 120
+_HOST_BYTES_AN_OP = 16 << 10
+"""What tracing, planning and lowering leave in resident memory; see benchmarks/predictions.py."""
 
 
 class Memory(NamedTuple):
@@ -95,8 +97,10 @@ def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> M
         results = {backward.owner.get(each, each) for each in lowering.gradients.values()}
         gradients = sum(held for each, first, _, held in spans if each in results and first <= time)
     parts = {**fixed, "gradients": gradients, "activations and temporaries": most - gradients + given}
+    if reserved := plan.machine.reserved_memory:
+        reserved += _HOST_BYTES_AN_OP * len(graph.nodes) * (plan.machine.device == "cpu")
     # A small model also touches less of the libraries.
-    parts["the process itself"] = min(plan.machine.reserved_memory, sum(parts.values()) // 4)
+    parts["the process itself"] = min(reserved, sum(parts.values()) // 4)
     base = sum(parts.values()) - most
     return Memory(base + most, at, _largest_first(parts), {name: _thinned(x, base) for name, x in curves.items()})
 
