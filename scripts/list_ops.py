@@ -3,13 +3,14 @@
 import textwrap
 from collections import defaultdict
 
+import shardplan.tensor  # noqa: F401  (it registers every rule)
 from shardplan._torch import schema
 from shardplan.ops import registry
 
 HEAD = """\
 # Ops with rules
 
-These ATen ops can be split. So can their in-place and `out=` forms, the ops that torch defines by them (such as
+These ops can be split. So can their in-place and `out=` forms, the ops that torch defines by them (such as
 `linear`, `einsum` and `cross_entropy`), and every op that torch tags as pointwise. Any other op gives the right result
 too, by running whole on every rank; a plan lists those with their cost. See [Adding an op](adding-an-op.md).
 
@@ -17,7 +18,9 @@ This page is the output of `python scripts/list_ops.py`."""
 
 families = defaultdict(set)
 for op, entry in registry.entries.items():
-    families[entry.function.__module__.rpartition(".")[2]].add(schema.base_name(op))
+    families[entry.function.__module__.split(".")[1 + entry.function.__module__.startswith("shardplan.ops")]].add(
+        schema.base_name(op)
+    )
 print(HEAD)
 for family, names in sorted(families.items()):
     print(f"\n## {family.capitalize()}\n\n" + textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 120))

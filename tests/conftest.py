@@ -3,7 +3,12 @@ import gc
 import os
 
 import pytest
+import torch
+from support.kernels import Backend, threads
 from support.ranks import Ranks
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported.
 
 
 def pytest_addoption(parser):
@@ -32,3 +37,10 @@ def ranks(_own_cache):
     yield pool
     for each in pools:
         each.close()
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    torch.manual_seed(0)
+    with threads(3):
+        yield Backend(request.param, monkeypatch)

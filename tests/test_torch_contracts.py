@@ -1,13 +1,17 @@
 """What `shardplan._torch` relies on in torch's private APIs. A new torch that breaks one fails here, by name."""
 
+import sys
 import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import shardplan as sp
 from shardplan._torch import autograd, bindings, fake, modules, schema, subclass
+from shardplan._torch.bindings import is_unwatched
+from shardplan._torch.threads import parallel_region
 from shardplan.ops.calls import mapped
 
 aten = torch.ops.aten
@@ -98,3 +102,16 @@ def test_a_trace_sees_pure_ops_and_records_conditions_on_sizes():
     assert aten.relu.default in seen
     assert tracer.formula(x.shape[0] * 2 + 1)[1]([10]) == 21
     assert [tracer.conditions()([size]) for size in (3, 9)] == [False, True]
+
+
+def test_a_watched_tensor_is_told_from_an_ordinary_one():
+    x, seen = torch.ones(2, 3), []
+    assert is_unwatched(x) and not is_unwatched(x.to_sparse())
+    for transform in (torch.vmap, make_fx):
+        transform(lambda x: (seen.append(is_unwatched(x)), x)[1])(x)
+    assert seen == [False, False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch has another OpenMP runtime")
+def test_the_thread_pool_of_torch_is_found():
+    assert parallel_region() is not None

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from shardplan.core.plan import Plan
     from shardplan.core.rule import Rule, TensorSpec
     from shardplan.core.sbp import B, P, S
+    from shardplan.kernels.argmax.op import argmax, argmin
+    from shardplan.kernels.number_count.op import number_count
     from shardplan.ops.oracle import check_rule
     from shardplan.ops.registry import rule
     from shardplan.ops.samples import sample
@@ -35,6 +37,8 @@ __all__ = [
     "ShardplanError",
     "ShardplanWarning",
     "TensorSpec",
+    "argmax",
+    "argmin",
     "check_rule",
     "distribute",
     "empty",
@@ -43,6 +47,7 @@ __all__ = [
     "from_local",
     "full",
     "gather",
+    "number_count",
     "ones",
     "parallelize",
     "plan",
@@ -68,6 +73,8 @@ _HOMES = {
     "core.plan": "Plan",
     "core.rule": "Rule TensorSpec",
     "core.sbp": "B P S",
+    "kernels.argmax.op": "argmax argmin",
+    "kernels.number_count.op": "number_count",
     "ops.oracle": "check_rule",
     "ops.registry": "rule",
     "ops.samples": "sample",

@@ -12,6 +12,7 @@ from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.capture.obstacle import Obstacle
 from shardplan.core.strides import extent, is_dense, memory_order
+from shardplan.kernels.argmax.op import DTYPES, TUNED
 from shardplan.ops.registry import aten
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ def rewrite(recorder: Recorder, op: Op, args: Sequence[Any], kwargs: Mapping[str
     """The value of `result`, if the call is to be recorded as other ops or as none."""
     if op in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
         return recorder.value(args[0])
+    if op in TUNED and args[0].dtype in DTYPES:
+        return recorder.value(recorder.emit(TUNED[op], *args, **kwargs))
     if op in _FACTORIES:  # These read only a shape. They must not keep their operand alive, or have it converted.
         named = schema.named_arguments(op, args, kwargs)
         fill = [named["fill_value"]] if "fill_value" in named else []

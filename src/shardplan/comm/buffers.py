@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _HUGE_PAGE = 1 << 21
@@ -18,9 +19,9 @@ FRESH_UNDER_A_LIMIT = 1 << 18
 _M_MMAP_THRESHOLD = -3
 
 
-def new_buffer(like: Tensor, shape: Sequence[int]) -> Tensor:
+def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """Memory that is about to be written whole. It gets huge pages: faulting in small ones outlasts a copy."""
-    buffer = like.new_empty(shape)
+    buffer = like.new_empty(shape, dtype=dtype)
     if (
         buffer.nbytes >= FRESH_FROM_THE_SYSTEM
         and buffer.is_cpu

@@ -32,3 +32,12 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether a tensor fills its memory, with no gaps and no entry used twice."""
     dense = dense_strides(shape, memory_order(shape, strides))
     return not all(shape) or all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
+
+
+def merged_dims(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """The size and stride of each dim, without those of size 1, and with neighbours joined where memory allows."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size != 1:
+            runs.append((runs.pop()[0] * size if runs and runs[-1][1] == size * stride else size, stride))
+    return runs

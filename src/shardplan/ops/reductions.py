@@ -20,7 +20,7 @@ _WHOLE, _ONE_DIM = [sample(_X)], [sample(_X, 1), sample(_X, -3, True)]
 _SOME_DIMS = [sample(_X, [0, -1]), sample(_X, [1], True), sample((), [0])]
 
 
-class _Reduction:
+class Reduction:
     """The dims of a reduction. Without a `dim`, or with an empty list of them, all are reduced."""
 
     def __init__(self, x: TensorSpec, named: Named, outputs: Outputs) -> None:
@@ -36,7 +36,7 @@ class _Reduction:
 @rule(aten.sum.default, samples=[*_WHOLE, sample(booleans(3, 4))])
 @rule(aten.sum.dim_IntList, samples=[*_SOME_DIMS, sample(_X, None), sample(_X, [])])
 def sum_(x: TensorSpec, *, named: Named, outputs: Outputs) -> Rule:
-    reduction = _Reduction(x, named, outputs)
+    reduction = Reduction(x, named, outputs)
     return Rule(reduction.pattern, split=reduction.kept, summed=reduction.reduced, linear_in=[{"x"}])
 
 
@@ -44,7 +44,7 @@ def sum_(x: TensorSpec, *, named: Named, outputs: Outputs) -> Rule:
 @rule(aten.mean.dim, samples=_SOME_DIMS)
 def mean(x: TensorSpec, *, named: Named, outputs: Outputs) -> Rule | None:
     """A sum over the global count: the mean of the shards' means would weigh small shards too much."""
-    reduction, dtype = _Reduction(x, named, outputs), outputs[0].dtype
+    reduction, dtype = Reduction(x, named, outputs), outputs[0].dtype
     count = math.prod(x.shape[dim] for dim in reduction.dims)
 
     def local(shard: Shard, x: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ _JOINS: dict[Any, Any] = {
 )
 def joined(x: TensorSpec, *, op: Op, named: Named, outputs: Outputs) -> Rule:
     """Reductions whose result is the same reduction of the shards' results."""
-    reduction = _Reduction(x, named, outputs)
+    reduction = Reduction(x, named, outputs)
 
     def local(shard: Shard, x: Tensor) -> Tensor:
         part = x.new_zeros(shard.shapes[0], dtype=outputs[0].dtype) if shard.empty else call_with(op, named, [x])
@@ -101,7 +101,7 @@ def join_norms(parts: Tensor, order: float) -> Tensor:
     return parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, 0)
 
 
-@rule(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.prod.dim_int, samples=_ONE_DIM)
+@rule(aten.max.dim, aten.min.dim, aten.prod.dim_int, samples=_ONE_DIM)
 @rule(aten.median.dim, aten.mode.default, samples=_ONE_DIM)
 @rule(
     aten.var.correction,
@@ -113,7 +113,7 @@ def join_norms(parts: Tensor, order: float) -> Tensor:
 @rule(aten.nansum.default, samples=_SOME_DIMS)
 def by_rows(x: TensorSpec, *, named: Named, outputs: Outputs) -> Rule:
     """Reductions that need the reduced dims whole."""
-    reduction = _Reduction(x, named, outputs)
+    reduction = Reduction(x, named, outputs)
     return Rule(reduction.pattern, split=reduction.kept)
 
 
