@@ -5,10 +5,13 @@ import ctypes
 import multiprocessing
 import os
 import platform
+import random
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,6 +34,7 @@ def _serve(
                 raise OSError(f"can't enter {namespace}")
         os.environ["GLOO_SOCKET_IFNAME"] = "veth"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
@@ -101,6 +105,20 @@ def slow_link(rate: str) -> Iterator[list[str]]:
             run(f"ip -n {name} link set lo up")
             run(f"tc -n {name} qdisc add dev veth root tbf rate {rate} burst 256kb latency 50ms")
         yield names
+
+
+def race(runs: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """Median seconds. The contenders take turns, at least three each; a slow one sits out once it has used its time."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    taken: dict[str, list[float]] = {name: [] for name in runs}
+    while names := [name for name, each in taken.items() if len(each) < 3 or (sum(each) < seconds and len(each) < 200)]:
+        for name in random.sample(names, len(names)):
+            wait()
+            start = time.perf_counter()
+            runs[name]()
+            wait()
+            taken[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each) for name, each in taken.items()}
 
 
 def peak_resident_bytes() -> int:

@@ -22,13 +22,17 @@ KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 def train(contender: str, workload: str) -> Iterator[tuple[float, int]]:
     """Yields each step's seconds, and the peak memory so far."""
-    model, batch, loss, example, blocks = WORKLOADS[workload]()
+    model, batch, loss, example, blocks, by_hand = WORKLOADS[workload]()
+    own_rows = {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in batch.items()}
     if contender == "Shardplan":
         import shardplan
 
         model = shardplan.parallelize(model, example)
+    elif contender in by_hand:
+        model, splits_batch = by_hand[contender]()
+        batch = own_rows if splits_batch else batch
     else:
-        batch = {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in batch.items()}
+        batch = own_rows
         if contender == "FSDP2":
             from torch.distributed.fsdp import fully_shard
 
@@ -43,6 +47,7 @@ def train(contender: str, workload: str) -> Iterator[tuple[float, int]]:
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-5)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    del blocks, by_hand
     while True:
         dist.barrier()
         start = time.perf_counter()
@@ -53,7 +58,9 @@ def train(contender: str, workload: str) -> Iterator[tuple[float, int]]:
 
 
 def compare(workload: str, ranks: int, steps: int) -> None:
-    contenders = {name: Contender(ranks, train, name, workload) for name in (*PEERS, "Shardplan")}
+    with torch.device("meta"):
+        by_hand = list(WORKLOADS[workload]().by_hand)
+    contenders = {name: Contender(ranks, train, name, workload) for name in (*PEERS, *by_hand, "Shardplan")}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     peaks = {}
     for _ in range(WARM_UP + steps):
@@ -68,10 +75,12 @@ def compare(workload: str, ranks: int, steps: int) -> None:
     for name, each in times.items():
         low, _, high = statistics.quantiles(each[WARM_UP:])
         spread = f"(quartiles {low * 1e3:.0f} to {high * 1e3:.0f})"
-        print(f"  {name:14}{medians[name] * 1e3:7.0f} ms  {spread:26}{peaks[name] / 2**20:7.0f} MiB")
+        print(f"  {name:24}{medians[name] * 1e3:7.0f} ms  {spread:26}{peaks[name] / 2**20:7.0f} MiB")
     best = min(PEERS, key=medians.__getitem__)
     speed, memory = medians[best] / medians["Shardplan"], peaks["Shardplan"] / peaks["DDP"]
     print(f"  speed {speed:.2f}× the best peer ({best}); peak memory {memory:.2f}× DDP's", flush=True)
+    for name in by_hand:
+        print(f"  speed {medians[name] / medians['Shardplan']:.2f}× {name}")
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import textwrap
 from collections import defaultdict
 
-import shardplan.tensor  # noqa: F401  (it registers every rule)
+import shardplan.moe  # noqa: F401  (it registers every rule)
 from shardplan._torch import schema
 from shardplan.ops import registry
 

@@ -78,7 +78,7 @@ def test_each_scheme_equals_torch(backend, dtype, monkeypatch):
         for _ in range(1 if backend.name == "interpreter" else 25):
             backend.launches.clear()
             check(awkward(shape, dtype, chance).to(backend.device), dim)
-            assert [each[0] if on_cpu else (each[11], each[-1]) for each in backend.launches] == expected * 2
+            assert [each.name if on_cpu else (each[11], each[-1]) for each in backend.launches] == expected * 2
 
 
 @each_backend

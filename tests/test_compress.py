@@ -42,7 +42,7 @@ def test_each_form_of_the_update(backend, dtype):
         g, w, u, v = torch.randn(4, 3001, dtype=dtype)
         update = Update(0.9, momentum == "nesterov", 0.7, decay, bool(l1))
         check(backend.device, g, w * (w.abs() > 0.5), None if momentum == "none" else u, v, update, 30)
-    assert len({each[1] if backend.name == "cpu" else each[-3:] for each in backend.launches}) == 9
+    assert len({each.constants if backend.name == "cpu" else each[-3:] for each in backend.launches}) == 9
 
 
 @each_backend

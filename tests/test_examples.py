@@ -1,5 +1,6 @@
 """The examples and the code in the docs, started as users start them."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -34,8 +35,15 @@ def test_the_image_example_learns_the_digits():
     assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) > 90
 
 
-def run_page(path):
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)), {})
+def test_the_moe_example_learns_and_shows_the_load():
+    output = torchrun("examples/train_moe.py", "--steps=15", "--experts=5", "--batch-size=2").stdout
+    first, last = map(float, re.findall(r": loss ([\d.]+)", output))
+    assert last < first - 1 and sum(map(int, re.findall(r"(\d+) tokens", output))) == 2 * 2 * 2 * 64
+
+
+def run_page(path, folder):
+    with contextlib.chdir(folder):
+        exec("\n".join(re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)), {})
 
 
 @pytest.mark.parametrize(
@@ -43,8 +51,8 @@ def run_page(path):
     [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()],
     ids=lambda p: p.name,
 )
-def test_the_code_on_a_page_runs(ranks, path):
-    ranks(2).run(run_page, path)
+def test_the_code_on_a_page_runs(ranks, path, tmp_path):
+    ranks(2).run(run_page, path, tmp_path)
 
 
 def test_the_list_of_ops_is_current():

@@ -6,7 +6,7 @@ from support.compare import assert_same_step, pair, whole_mesh
 from support.stand_ins import cuda_stand_ins
 
 import shardplan as sp
-import shardplan.tensor  # It registers every rule.
+import shardplan.moe  # It registers every rule.
 from shardplan import B, P, Rule, S, sample
 from shardplan.core.signatures import Linear, Split
 from shardplan.ops import registry

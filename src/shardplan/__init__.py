@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardplan import moe
     from shardplan.api.parallelize import parallelize
     from shardplan.api.planning import plan, plan_of
     from shardplan.api.verify import verify
@@ -40,6 +41,7 @@ __all__ = [
     "argmax",
     "argmin",
     "check_rule",
+    "dgc",
     "distribute",
     "empty",
     "empty_like",
@@ -47,6 +49,7 @@ __all__ = [
     "from_local",
     "full",
     "gather",
+    "moe",
     "number_count",
     "ones",
     "parallelize",
@@ -85,6 +88,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("dgc", "moe"):
+        return importlib.import_module(f"shardplan.{name}")
     for home, names in _HOMES.items():
         if name in names.split():
             return globals().setdefault(name, getattr(importlib.import_module(f"shardplan.{home}"), name))

@@ -36,6 +36,21 @@ def llama(layers=2):
     return transformers.LlamaForCausalLM(config), text()
 
 
+_MOE = {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 3, "output_router_logits": True}
+
+
+def mixtral():
+    config = transformers.MixtralConfig(num_local_experts=4, router_aux_loss_coef=0.5, **_MOE, **_SIZES)
+    return transformers.MixtralForCausalLM(config), text()
+
+
+def qwen3_moe():
+    config = transformers.Qwen3MoeConfig(
+        num_experts=7, num_experts_per_tok=3, moe_intermediate_size=12, **_MOE, **_SIZES
+    )
+    return transformers.Qwen3MoeForCausalLM(config), text()
+
+
 def bert(layers=2):
     return transformers.BertForMaskedLM(
         transformers.BertConfig(num_hidden_layers=layers, num_attention_heads=3, **_SIZES, **_NO_DROPOUT)

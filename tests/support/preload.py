@@ -5,7 +5,7 @@ import gc
 import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
-from transformers import BertModel, GPT2Model, LlamaModel, ResNetModel, T5Model, ViTModel  # noqa: F401
+from transformers import BertModel, GPT2Model, LlamaModel, MixtralModel, ResNetModel, T5Model, ViTModel  # noqa: F401
 
 import shardplan.api.verify  # noqa: F401
 

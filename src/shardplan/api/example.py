@@ -17,6 +17,7 @@ from shardplan.capture.trace import Capture, Input, Request, capture
 from shardplan.capture.watch import Watch
 from shardplan.core.errors import ShardplanError
 from shardplan.core.source import where_raised
+from shardplan.moe.hugging_face import take_over_experts
 from shardplan.tensor import stream
 
 _MOST_MODULES = 20_000
@@ -60,6 +61,7 @@ def capture_example(
     model: nn.Module, forward: Callable[..., Any], arguments: Arguments, device: torch.device
 ) -> tuple[Request | None, Capture | None]:
     """A training step on the example, or None if its arguments can't be taken apart. Raises if it is rejected."""
+    take_over_experts()
     try:
         structure, tensors = take_apart(arguments)
     except Exception:

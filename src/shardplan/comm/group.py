@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardplan.comm import wires
+from shardplan.comm.buffers import new_buffer
 from shardplan.comm.watchdog import Watchdog
 
 Wait = Callable[[], object]
@@ -26,16 +27,17 @@ class Group:
     of an exchange's tag, so ranks that have gone different ways wait in vain, and never take each other's data.
     """
 
-    def __init__(self, ranks: Sequence[int], rank: int, backend: str, watchdog: Watchdog) -> None:
+    def __init__(self, ranks: Sequence[int], rank: int, backend: str, watchdog: Watchdog, handle: Any = None) -> None:
         self.ranks = tuple(ranks)
         self.size = len(ranks)
         self.index = ranks.index(rank) if rank in ranks else -1
         self.native = backend != "gloo"
         """Whether the backend's own collectives are the fastest way."""
+        self._device = "cuda" if backend == "nccl" else "cpu"
         self._blocks = backend == "gloo"
         self._watchdog = watchdog
-        self._handle: Any = None
-        if self.size > 1:
+        self._handle = handle
+        if self.size > 1 and handle is None:
             self._handle = watchdog.during(
                 "its first collective", ranks, lambda: dist.new_group(list(ranks), watchdog.limit, backend)
             )
@@ -143,9 +145,19 @@ class Group:
             self.exchange([rows[self.index]] * self.size, rows, what or f"an exchange of {tensor.nbytes} bytes")()
         return stacked
 
+    def swap_rows(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+        """Send `sent[i]` rows to member i, in order, and get `received[i]` from it."""
+        result = new_buffer(rows, (sum(received), *rows.shape[1:]))
+        outgoing, incoming = rows.contiguous().split(list(sent)), result.split(list(received))
+        what = f"an all-to-all of rows of {tuple(rows.shape[1:])}"
+        wait = self.exchange(outgoing, incoming, what) if self.size > 1 else tuple
+        incoming[self.index].copy_(outgoing[self.index])
+        wait()
+        return result
+
     def numbers(self, numbers: Sequence[int], what: str) -> list[list[int]]:
         """Every member's 64-bit integers."""
-        return self.stack(torch.tensor(numbers, dtype=torch.int64, device="cpu"), what).tolist()
+        return self.stack(torch.tensor(numbers, dtype=torch.int64, device=self._device), what).tolist()
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

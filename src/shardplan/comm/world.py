@@ -114,3 +114,16 @@ def _current_watchdog() -> Watchdog:
 def everyone(device: torch.device | str = "cpu") -> Group:
     """The group of all ranks."""
     return group(Mesh(size()), 0, torch.device(device))
+
+
+def group_like(process_group: Any, device: torch.device | str) -> Group:
+    """The group with the ranks of one of torch's; of all ranks for None. Only its members need call this."""
+    if process_group is None or process_group is dist.group.WORLD:
+        return everyone(device)
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise ShardplanError(f"group must be None or a process group that has this rank, not {process_group!r}.")
+    backends = dict(each.split(":") for each in dist.get_backend_config(process_group).split(","))
+    watchdog, backend = _current_watchdog(), backends.get(torch.device(device).type) or backends["cuda"]
+    if (key := (process_group, backend)) not in _groups:
+        _groups[key] = Group(dist.get_process_group_ranks(process_group), rank(), backend, watchdog, process_group)
+    return _groups[key]

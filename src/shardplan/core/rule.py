@@ -58,6 +58,8 @@ class Rule:
     """Factors that may be split, leaving P in the results that lack them."""
     exchanged: str = ""
     """Factors that may be split because `local` communicates over them. Results that lack them are B."""
+    paired: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Names for splitting two factors on one axis, between which `local` moves data by an all-to-all."""
     contiguous: str = ""
     """Factors of which a rank must hold one run, because `local` asks where it starts."""
     linear_in: Sequence[Collection[str | int]] = ()
@@ -72,6 +74,10 @@ class Rule:
     """Which of the machine's rates prices the work. A view does none, and shares its operand's memory."""
     exchange: Callable[[LocalSizes], float] | None = None
     """Entries that a rank contributes to the collective in `local`."""
+    scratch: Callable[[LocalSizes], float] | None = None
+    """Entries that the op needs while it runs, beside its operands and results."""
+    keeps: Callable[[LocalSizes], float] | None = None
+    """Entries that stay allocated for as long as its last result, which only stands for them and is always B."""
     local: Callable[..., Any] | None = None
     """`local(shard, *tensor_arguments)`: what a rank runs when a factor is split, if that is not the op itself."""
 

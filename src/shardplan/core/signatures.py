@@ -68,6 +68,10 @@ class BoundRule:
         dims = [dim for dims in self.dims for dim in dims]
         hollow = {name for dim in dims if any(self.sizes[name] == 0 for name in dim) for name in dim}
         self.splits = tuple(Split(name) for name in declared if self.sizes[name] > 1 and name not in repeated | hollow)
+        self.sizes |= {name: self.sizes[first] for name, (first, _) in rule.paired.items()}
+        self.paired = {name: pair for name, pair in rule.paired.items() if all(Split(f) in self.splits for f in pair)}
+        self.splits += tuple(map(Split, self.paired))
+        self.exchanged |= set(self.paired)
         self._sbps: dict[Choice, tuple[SBP, ...]] = {None: (B,) * len(self.tensors)}
         self._splits_for: dict[tuple[int, S], Split | None] = {}
         self._signatures: dict[tuple[tuple[Choice, ...], Mesh], Signature | None] = {}
@@ -83,12 +87,35 @@ class BoundRule:
         if isinstance(choice, Linear):
             return P if is_result or index in choice.operands else B
         assert choice is not None
-        for dim, names in enumerate(self.dims[index]):
-            if choice.factor in names:
-                at = names.index(choice.factor)
-                outer, inner = (math.prod(self.sizes[name] for name in part) for part in (names[:at], names[at + 1 :]))
-                return S(dim, outer * choice.outer, inner * choice.inner)
+        if self.rule.keeps and index == len(self.tensors) - 1:
+            return B
+        for factor, blocks, width in self.parts(choice):
+            for dim, names in enumerate(self.dims[index]):
+                if factor in names:
+                    at = names.index(factor)
+                    outer, inner = (math.prod(self.sizes[name] for name in x) for x in (names[:at], names[at + 1 :]))
+                    return S(dim, outer * blocks, inner * width)
         return P if choice.factor in self.summed and (is_result or index in self.addends) else B
+
+    def parts(self, choice: Choice) -> tuple[Split, ...]:
+        """The splits that a choice makes. Of a pair, it splits the first factor as it is itself, the second plainly."""
+        if not isinstance(choice, Split):
+            return ()
+        pair = self.paired.get(choice.factor)
+        return (choice, choice._replace(factor=pair[0]), Split(pair[1])) if pair else (choice,)
+
+    def with_pairs(self, split: Split | None) -> list[Split]:
+        """`split`, and the splits of pairs that make it."""
+        if split is None:
+            return []
+        return [split, *(split._replace(factor=name) for name, pair in self.paired.items() if pair[0] == split.factor)]
+
+    def split_factors(self, choices: Sequence[Choice]) -> set[str]:
+        return {part.factor for choice in choices for part in self.parts(choice)}
+
+    def factor_layout(self, factor: str, choices: Sequence[Choice]) -> Layout:
+        """How `choices` split a factor, as the layout of a vector of its size."""
+        return tuple(next((S(0, *part[1:]) for part in self.parts(c) if part.factor == factor), B) for c in choices)
 
     def split_for(self, index: int, sbp: S) -> Split | None:
         """The split under which tensor `index` lies as `sbp`, or failing that, as a coarser form of it."""
@@ -121,7 +148,7 @@ class BoundRule:
         """The signature for one choice on each axis, or None if two of them split overlapping pieces of a factor."""
         if (choices, mesh) not in self._signatures:
             signature = None
-            if all(self._fits(name, choices) for name in {c.factor for c in choices if isinstance(c, Split)}):
+            if all(self._fits(name, choices) for name in self.split_factors(choices)):
                 layouts = zip(*map(self.sbps, choices), strict=True)
                 named = [canonical(spec.shape, each, mesh) for spec, each in zip(self.tensors, layouts, strict=True)]
                 signature = Signature(choices, tuple(named[: len(self.inputs)]), tuple(named[len(self.inputs) :]))
@@ -129,7 +156,7 @@ class BoundRule:
         return self._signatures[choices, mesh]
 
     def _fits(self, factor: str, choices: tuple[Choice, ...]) -> bool:
-        return refine((self.sizes[factor],), factor_layout(factor, choices)) is not None
+        return refine((self.sizes[factor],), self.factor_layout(factor, choices)) is not None
 
     def signatures(self, options: Sequence[Iterable[Choice]], mesh: Mesh) -> list[Signature]:
         """The distinct signatures that take one of `options[axis]` on each axis; of equal ones, the first."""
@@ -142,9 +169,9 @@ class BoundRule:
     def local_sizes(self, signature: Signature, mesh: Mesh, coordinate: Coordinate | None = None) -> LocalSizes:
         """Sizes on the rank at `coordinate`, or else on the rank with the largest shards."""
         factors = dict(self.sizes)
-        for name in {choice.factor for choice in signature.choices if isinstance(choice, Split)}:
+        for name in self.split_factors(signature.choices):
             (factors[name],) = local_shape(
-                (self.sizes[name],), factor_layout(name, signature.choices), mesh, coordinate
+                (self.sizes[name],), self.factor_layout(name, signature.choices), mesh, coordinate
             )
         counts = [
             math.prod(local_shape(spec.shape, layout, mesh, coordinate))
@@ -170,6 +197,14 @@ class BoundRule:
         rate *= machine.half_precision_gain if self.inputs and self.inputs[0].dtype.itemsize == 2 else 1
         return machine.op_overhead + work / rate + (sum(local.inputs) + sum(local.outputs)) * per_entry
 
+    def hidden_bytes(self, signature: Signature, mesh: Mesh) -> tuple[int, int]:
+        """What the op needs beside its operands and results: while it runs, and for as long as its last result."""
+        if not (self.rule.scratch or self.rule.keeps):
+            return 0, 0
+        local, size = self.local_sizes(signature, mesh), self.outputs[0].dtype.itemsize
+        scratch, kept = (int(size * each(local)) if each else 0 for each in (self.rule.scratch, self.rule.keeps))
+        return scratch, kept
+
     def exchange_axes(self, signature: Signature) -> list[int]:
         """The axes over which the rule's local form communicates."""
         return [a for a, c in enumerate(signature.choices) if isinstance(c, Split) and c.factor in self.exchanged]
@@ -180,6 +215,8 @@ class BoundRule:
         for axis in self.exchange_axes(signature):
             entries = self.rule.exchange(self.local_sizes(signature, mesh)) if self.rule.exchange else 1
             latency, bandwidth = machine.link(mesh, axis)
+            if len(self.parts(signature.choices[axis])) > 1:  # Each rank gets only its share, and sends it back.
+                entries, latency = entries / mesh.shape[axis], 3 * latency
             time += latency + entries * self.outputs[0].dtype.itemsize * (mesh.shape[axis] - 1) / bandwidth
         return time
 
@@ -189,10 +226,10 @@ class BoundRule:
         for index, layout in enumerate(layouts):
             sbp = layout[axis]
             if isinstance(sbp, S):
-                found.append(self.split_for(index, sbp))
+                found += self.with_pairs(self.split_for(index, sbp))
             elif sbp is P:
                 found += [linear for linear in self.linear if index in linear.operands]
-        return [choice for choice in dict.fromkeys(found) if choice is not None]
+        return list(dict.fromkeys(found))
 
     def cheapest(
         self, layouts: Sequence[Layout], options: Sequence[Iterable[Choice]], mesh: Mesh, machine: Machine
@@ -220,8 +257,3 @@ def unsplit(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], view: b
     dims = tuple(tuple((str(size),) for size in spec.shape) for spec in (*inputs, *outputs))
     sizes = {name: int(name) for tensor in dims for (name,) in tensor}
     return BoundRule(Rule("", kind="view" if view else "memory"), Fit(dims, sizes), inputs, outputs)
-
-
-def factor_layout(factor: str, choices: Sequence[Choice]) -> Layout:
-    """How `choices` split a factor, as the layout of a vector of its size."""
-    return tuple(S(0, c.outer, c.inner) if isinstance(c, Split) and c.factor == factor else B for c in choices)

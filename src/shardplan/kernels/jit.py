@@ -9,7 +9,8 @@ import threading
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import llvmlite.binding as llvm
 import torch
@@ -86,7 +87,8 @@ class Kernel:
         return Launch(self.write.__name__, constants, min(threads, tasks), tasks, words, address, _FUNCTION(address))
 
 
-class Launch(NamedTuple):
+@dataclass(slots=True)
+class Launch:
     name: str
     constants: tuple[Any, ...]
     threads: int

@@ -24,6 +24,11 @@ def _entries(weight: TensorSpec, transposed: bool) -> tuple[str, str, str]:
     return f"n (g i){space}", ("(g i) o" if transposed else "(g o) i") + space, f"n (g o){space}"
 
 
+def _copies(local: LocalSizes) -> int:
+    """A convolution copies its operands and results to and from the order that its kernel likes."""
+    return sum(local.inputs) + sum(local.outputs)
+
+
 def _work(local: LocalSizes, x: TensorSpec, weight: TensorSpec, y: TensorSpec, transposed: bool) -> int:
     """2·K·(C_in/groups)·|y|. A transposed convolution applies its kernel once for each position of x instead."""
     positions = math.prod((x if transposed else y).shape[2:])
@@ -73,6 +78,7 @@ def convolution(
         sizes={"g": groups},
         work=lambda local: _work(local, x, weight, outputs[0], transposed),
         kind="conv",
+        scratch=_copies,
         local=local,
     )
 
@@ -101,5 +107,6 @@ def convolution_backward(
         sizes={"g": groups},
         work=lambda local: sum(named["output_mask"][:2]) * _work(local, x, weight, grad, transposed),
         kind="conv",
+        scratch=_copies,
         local=local,
     )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,29 +14,35 @@ from shardplan._torch import schema
 from shardplan.core.graph import Call, specs_in
 from shardplan.core.mesh import Coordinate, Mesh
 from shardplan.core.rule import TensorSpec
-from shardplan.core.shards import grid_of, local_shape
-from shardplan.core.signatures import BoundRule, Signature, Split, factor_layout
+from shardplan.core.sbp import S
+from shardplan.core.shards import Range, grid_of, local_shape
+from shardplan.core.signatures import BoundRule, Signature, Split
 from shardplan.ops.calls import may_draw
 from shardplan.ops.pointwise import is_pointwise
 from shardplan.ops.registry import slots
 
-Stack = Callable[[Tensor, int], Tensor]
-"""`stack(tensor, axis)`: the tensors of all ranks on an axis, along a new first dim."""
+
+class Peers(Protocol):
+    """The ranks on one axis."""
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Their tensors, along a new first dim."""
+
+    def swap_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send `sent[i]` rows to member i, in order, and get `received[i]` from it."""
 
 
 class Shard:
     """One rank's part of one call, as a rule's local form sees it."""
 
     def __init__(
-        self, bound: BoundRule, signature: Signature, mesh: Mesh, coordinate: Coordinate, stack: Stack
+        self, bound: BoundRule, signature: Signature, mesh: Mesh, coordinate: Coordinate, peers: Mapping[int, Peers]
     ) -> None:
-        self._bound, self._signature, self._mesh, self._coordinate, self._stack = (
-            bound,
-            signature,
-            mesh,
-            coordinate,
-            stack,
-        )
+        self._bound, self._signature, self._mesh, self.coordinate = bound, signature, mesh, coordinate
+        self.peers = peers
+        """For each axis over which the local form communicates, in order."""
+        self.signature_key = signature.choices, mesh
+        """Equal for calls that are split alike."""
         self.sizes = bound.local_sizes(signature, mesh, coordinate)
         """The local size of each factor, as in `shard.sizes.m`."""
         self.shapes = [
@@ -44,21 +50,43 @@ class Shard:
             for s, layout in zip(bound.outputs, signature.outputs, strict=True)
         ]
         """The local shape of each result."""
-        self.factors = {choice.factor for choice in signature.choices if isinstance(choice, Split)}
+        self.factors = bound.split_factors(signature.choices)
         """The factors that are split."""
         self.empty = any(getattr(self.sizes, factor) == 0 for factor in self.factors)
         """Whether this rank holds nothing of some factor."""
         self.exchanges = bool(self.factors & bound.exchanged)
         """Whether an exchanged factor is split."""
+        self._holders_of: dict[str, dict[int, list[int]]] = {}
 
     def start(self, factor: str) -> int:
         """Where this rank's run of a contiguous factor starts."""
-        layout = factor_layout(factor, self._signature.choices)
-        grid = grid_of((self._bound.sizes[factor],), layout)
-        start = 0
-        for size, held in zip(grid.cells, grid.ranges(layout, self._mesh, self._coordinate), strict=True):
-            start = start * size + held.start
-        return start
+        return self._run(factor, self.coordinate).start
+
+    def _run(self, factor: str, coordinate: Coordinate) -> Range:
+        layout = self._bound.factor_layout(factor, self._signature.choices)
+        grid = grid_of((self.whole(factor),), layout)
+        start, length = 0, 1
+        for size, held in zip(grid.cells, grid.ranges(layout, self._mesh, coordinate), strict=True):
+            start, length = start * size + held.start, length * held.size
+        return Range(start, length)
+
+    def whole(self, factor: str) -> int:
+        """A factor's global size."""
+        return self._bound.sizes[factor]
+
+    def holders(self, factor: str) -> dict[int, list[int]]:
+        """For each axis that splits a contiguous factor: where on that axis each of its positions lies."""
+        if factor not in self._holders_of:
+            layout = self._bound.factor_layout(factor, self._signature.choices)
+            axes = [axis for axis, sbp in enumerate(layout) if isinstance(sbp, S)]
+            places = [place for place in self._places(axes) for _ in range(self._run(factor, place).size)]
+            self._holders_of[factor] = {axis: [place[axis] for place in places] for axis in axes}
+        return self._holders_of[factor]
+
+    def _places(self, axes: Collection[int]) -> Iterator[Coordinate]:
+        """The ranks that differ from this one on `axes` alone."""
+        sizes = enumerate(self._mesh.shape)
+        return itertools.product(*(range(n) if axis in axes else [self.coordinate[axis]] for axis, n in sizes))
 
     def gather(self, tensor: Tensor) -> Tensor:
         """The tensors of the ranks that share out the exchanged factors, along a new first dim.
@@ -66,21 +94,17 @@ class Shard:
         Every rank must call this with the same shape. What an empty rank passes is left out.
         """
         stacked = tensor.unsqueeze(0)
-        for axis in reversed(self._bound.exchange_axes(self._signature)):
-            stacked = self._stack(stacked, axis).flatten(0, 1)
-        return stacked if self._holders is None else stacked[self._holders]
+        for peers in reversed(list(self.peers.values())):
+            stacked = peers.stack(stacked).flatten(0, 1)
+        return stacked if self._not_empty is None else stacked[self._not_empty]
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum of what `gather` gives."""
         return self.gather(tensor).sum(0, dtype=tensor.dtype)
 
     @cached_property
-    def _holders(self) -> list[int] | None:
-        axes = self._bound.exchange_axes(self._signature)
-        places = itertools.product(
-            *(range(n) if a in axes else [self._coordinate[a]] for a, n in enumerate(self._mesh.shape))
-        )
-        sizes = [self._bound.local_sizes(self._signature, self._mesh, place) for place in places]
+    def _not_empty(self) -> list[int] | None:
+        sizes = [self._bound.local_sizes(self._signature, self._mesh, place) for place in self._places(self.peers)]
         holders = [
             i for i, local in enumerate(sizes) if all(getattr(local, f) for f in self.factors & self._bound.exchanged)
         ]
@@ -89,7 +113,8 @@ class Shard:
     def has_nothing_to_do(self) -> bool:
         """Whether every result is known to be empty or zero. Many kernels refuse empty operands."""
         bound = self._bound
-        for factor in self.factors - bound.exchanged:
+        travelling = {factor for name in self.factors for factor in bound.paired.get(name, ())}
+        for factor in self.factors - bound.exchanged - travelling:
             if getattr(self.sizes, factor) == 0:
                 results = zip(bound.outputs, bound.dims[len(bound.inputs) :], strict=True)
                 in_all = all(not spec.numel or any(factor in dim for dim in dims) for spec, dims in results)

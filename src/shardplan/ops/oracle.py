@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -128,24 +128,39 @@ class _Waiting(Exception):
     """A simulated rank has reached a collective that its peers have yet to reach."""
 
 
+class _Peers(NamedTuple):
+    posted: dict[tuple[int, int], Any]
+    turns: Iterator[int]
+    rank: int
+    ranks: tuple[int, ...]
+
+    def _from_all(self, item: Any) -> list[Any]:
+        self.posted[self.rank, turn := next(self.turns)] = item
+        if any((peer, turn) not in self.posted for peer in self.ranks):
+            raise _Waiting
+        return [self.posted[peer, turn] for peer in self.ranks]
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        return torch.stack(self._from_all(tensor.clone()))
+
+    def swap_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        parts = [each[self.ranks.index(self.rank)] for each in self._from_all(rows.clone().split(list(sent)))]
+        if list(map(len, parts)) != list(received):
+            raise ShardplanError("ranks disagree on how many rows they swap")
+        return torch.cat(parts)
+
+
 def _run_ranks(
     call: Call, bound: BoundRule, signature: Signature, mesh: Mesh, shards: list[list[Tensor]]
 ) -> list[list[Tensor]]:
     """Run the ranks in turn. One that must wait is run again, from its start, once the others have had their turn."""
-    posted: dict[tuple[int, int], Tensor] = {}
+    posted: dict[tuple[int, int], Any] = {}
     results: dict[int, list[Tensor]] = {}
 
     def run(rank: int) -> None:
         turns = itertools.count()
-
-        def stack(tensor: Tensor, axis: int) -> Tensor:
-            turn = next(turns)
-            posted[rank, turn] = tensor.clone()
-            if any((peer, turn) not in posted for peer in mesh.peers(rank, axis)):
-                raise _Waiting
-            return torch.stack([posted[peer, turn] for peer in mesh.peers(rank, axis)])
-
-        shard = Shard(bound, signature, mesh, mesh.coordinate(rank), stack)
+        peers = {axis: _Peers(posted, turns, rank, mesh.peers(rank, axis)) for axis in bound.exchange_axes(signature)}
+        shard = Shard(bound, signature, mesh, mesh.coordinate(rank), peers)
         operands = [each[rank].clone() for each in shards]
         result = kernel(call, bound, signature, shard, torch.device("cpu"))(*operands)
         for operand, each in zip(operands, shards, strict=True):

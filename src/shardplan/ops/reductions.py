@@ -117,6 +117,12 @@ def by_rows(x: TensorSpec, *, named: Named, outputs: Outputs) -> Rule:
     return Rule(reduction.pattern, split=reduction.kept)
 
 
+@rule(aten.histc.default, samples=[sample(_X, 3, -1, 2)])
+def histc(x: TensorSpec, bins: int, low: float, high: float) -> Rule | None:
+    """Equal bounds stand for the data's own."""
+    return Rule("... -> _", summed="...") if low != high else None
+
+
 @rule(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default, aten.glu.default, samples=[sample(_X, 1)])
 @rule(aten.cummax.default, aten.cummin.default, aten.sort.default, samples=[sample(_X, 1)])
 @rule(aten.sort.stable, samples=[sample(integers(_X, 2), stable=True, dim=1)])

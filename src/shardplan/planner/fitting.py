@@ -96,7 +96,11 @@ def _within(draft: Draft, plan: Plan, phases: Phases, limit: float) -> Plan:
 def _savings(draft: Draft, phases: Phases) -> list[tuple[str | Run, int]]:
     """What could be dropped, and the bytes that this frees, with the least time a byte last."""
     everything = Phases(draft.graph, draft.lowering, list(draft.graph.parameters), _runs(draft.graph))
-    size, freed, seconds = sizer(draft.graph, draft.plan), Counter[str | Run](), dict[str | Run, float]()
+    size, freed, seconds = (
+        sizer(draft.graph, draft.lowering, draft.plan),
+        Counter[str | Run](),
+        dict[str | Run, float](),
+    )
     for memory in dict.fromkeys(phases.owner.get(each, each) for each in phases.saved):
         if memory in everything.dropped and memory not in phases.inputs:
             freed[everything.dropped[memory]] += size(memory)

@@ -27,14 +27,16 @@ class Memory(NamedTuple):
     curve: dict[str, tuple[int, ...]]
 
 
-def sizer(graph: Graph, plan: Plan) -> Callable[[Any], int]:
+def sizer(graph: Graph, lowering: Lowering, plan: Plan) -> Callable[[Any], int]:
     """A function from a register to its bytes."""
 
     def size(register: Any) -> int:
         if not isinstance(register[0], int):
             return 0
         spec = graph.values[register[0]]
-        return math.prod(local_shape(spec.shape, register[1], plan.mesh)) * spec.dtype.itemsize
+        return math.prod(local_shape(spec.shape, register[1], plan.mesh)) * spec.dtype.itemsize + lowering.kept.get(
+            register, 0
+        )
 
     return size
 
@@ -63,7 +65,7 @@ def _curve(spans: list[tuple[Register, int, int, int]], length: int) -> list[int
 
 def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> Memory:
     """For a step that starts without gradients, and holds on to the model's outputs until it ends."""
-    size, cost, owner = sizer(graph, plan), OPTIMIZERS[plan.optimizer], phases.owner
+    size, cost, owner = sizer(graph, lowering, plan), OPTIMIZERS[plan.optimizer], phases.owner
     parameters = {value: size(lowering.inputs[value]) for value in graph.parameters.values()}
     trained = [each for value, each in parameters.items() if value in graph.gradients]
     outputs = {owner.get(each, each) for each in lowering.outputs} - phases.inputs

@@ -33,8 +33,8 @@ def useful_splits(graph: Graph, sites: Sequence[Site], layouts: Mapping[str, Lay
     )
     queue.extend((value, sbp) for value, sbp in known if isinstance(sbp, S))
 
-    def add(number: int, split: Split | None) -> None:
-        if split is not None and split not in found[number] and len(found[number]) < _MOST_SPLITS:
+    def add(number: int, split: Split) -> None:
+        if split not in found[number] and len(found[number]) < _MOST_SPLITS:
             found[number][split] = None
             site = sites[number]
             pairs = zip((*site.takes, *site.gives), site.bound.sbps(split), strict=True)
@@ -48,7 +48,8 @@ def useful_splits(graph: Graph, sites: Sequence[Site], layouts: Mapping[str, Lay
         if (item := queue.popleft()) not in seen:
             seen.add(item)
             for number, index in ends[item[0]]:
-                add(number, sites[number].bound.split_for(index, item[1]))
+                for split in sites[number].bound.with_pairs(sites[number].bound.split_for(index, item[1])):
+                    add(number, split)
     for site, splits in zip(sites, found, strict=True):
         if site.role is not Role.OP or site.bound.rule.kind != "view":
             splits.update(dict.fromkeys(site.bound.splits))

@@ -124,6 +124,7 @@ class Search:
         if site.role is Role.PARAMETER:
             return sizes[0] * (2 + self._pricing.optimizer.states if site.takes else 1)
         is_new = site.role is Role.OP and site.bound.rule.kind != "view"
+        sizes[-1:] = [size + site.bound.hidden_bytes(signature, self._mesh)[1] for size in sizes[-1:]]
         return is_new * sum(size for size, value in zip(sizes, site.gives, strict=True) if value in site.saved)
 
     def _solve(

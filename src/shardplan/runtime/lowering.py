@@ -71,10 +71,12 @@ class Lowering:
         self._dry = dry
         self._labels: dict[str, Any] = {}
         self._modules: dict[int, str] = {}
-        self._kernels: dict[tuple[Call, Signature], tuple[Callable[..., Any], Callable[..., Any] | None, int]] = {}
+        self._kernels: dict[tuple[Call, Signature], tuple[Callable[..., Any], Callable[..., Any] | None, int, int]] = {}
         self._lies: dict[int, Layout] = {}
         self._made: set[Register] = set()
         self.instructions: list[Instruction] = []
+        self.kept: dict[Register, int] = {}
+        """Bytes that some registers keep allocated beside their own."""
 
         layouts = dict.fromkeys(graph.inputs, replicated(plan.mesh.ndim))
         layouts.update((value, placement.parameters[name]) for name, value in graph.parameters.items())
@@ -137,18 +139,14 @@ class Lowering:
         outputs = tuple(map(self._define, node.outputs, signature.outputs))
         if (call, signature) not in self._kernels:
             if self._dry:
-                shard = Shard(bound, signature, self._mesh, self._coordinate, lambda x, axis: x)
+                shard = Shard(bound, signature, self._mesh, self._coordinate, {})
             else:
                 shard = make_shard(bound, signature, self._mesh, self._device)
             run = _present(kernel(call, bound, signature, shard, self._device), call)
-            # A convolution copies its operands and results to and from the order that its kernel likes.
-            entries = sum(shard.sizes.inputs) + sum(shard.sizes.outputs) if bound.rule.kind == "conv" else 0
-            self._kernels[call, signature] = (
-                run,
-                overwriting_kernel(call, shard),
-                entries * bound.outputs[0].dtype.itemsize,
-            )
-        run, overwrite, scratch = self._kernels[call, signature]
+            hidden = bound.hidden_bytes(signature, self._mesh)
+            self._kernels[call, signature] = run, overwriting_kernel(call, shard), *hidden
+        run, overwrite, scratch, kept = self._kernels[call, signature]
+        self.kept.update({outputs[-1]: kept} if kept else {})
         self._modules.update(dict.fromkeys(node.outputs, node.module))
         if call.op.namespace != "aten":  # A custom kernel may count on the strides that it gets in one process.
             orders = [memory_order(self._graph.values[v].shape, self._graph.strides[v]) for v in node.inputs]

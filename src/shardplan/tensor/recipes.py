@@ -46,11 +46,9 @@ def mesh_of(items: Sequence[Any]) -> Mesh:
 
 def make_shard(bound: BoundRule, signature: Signature, mesh: Mesh, device: torch.device) -> Shard:
     """This rank's part of a call, on the job's real process groups."""
-    for axis in bound.exchange_axes(signature):
-        world.group(mesh, axis, device)  # All ranks make the groups now: one with nothing to do would not, later.
-    return Shard(
-        bound, signature, mesh, world.coordinate(mesh), lambda x, axis: world.group(mesh, axis, x.device).stack(x)
-    )
+    # All ranks make the groups now: one with nothing to do would not, later.
+    peers = {axis: world.group(mesh, axis, device) for axis in bound.exchange_axes(signature)}
+    return Shard(bound, signature, mesh, world.coordinate(mesh), peers)
 
 
 class Recipe:

@@ -1,15 +1,13 @@
 """argmax, argmin, number_count and the compress step against their peers, on the CPU or on a GPU."""
 
 import argparse
-import random
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
-from harness import hardware
+from harness import hardware, race
 
 import shardplan
 from shardplan.kernels.compress.op import compress
@@ -24,20 +22,6 @@ SHAPES = [
     ((65536, 64), -1),
     ((8, 21, 512, 512), 1),
 ]
-
-
-def race(runs: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """Median seconds. The contenders take turns, at least three each; a slow one sits out once it has used its time."""
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    taken: dict[str, list[float]] = {name: [] for name in runs}
-    while names := [name for name, each in taken.items() if len(each) < 3 or (sum(each) < seconds and len(each) < 200)]:
-        for name in random.sample(names, len(names)):
-            wait()
-            start = time.perf_counter()
-            runs[name]()
-            wait()
-            taken[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in taken.items()}
 
 
 def row(label: str, ours: Callable[[], object], peers: dict, x: torch.Tensor, seconds: float) -> float:

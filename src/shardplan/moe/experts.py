@@ -1,0 +1,176 @@
+"""Dispatch, experts and combine as one op, whose operands and results have static shapes.
+
+What the backward reuses has sizes that depend on the routing, so it can't be a result. It hangs on a ticket instead: a
+scalar result that is B under every signature, and so is never converted. It is only a cache. A backward that finds
+none, or one from another signature, computes it again, which keeps every pair of signatures right.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardplan.comm.buffers import new_buffer
+from shardplan.core.errors import ShardplanError
+from shardplan.kernels.library import define
+from shardplan.moe.grouped import blocks
+from shardplan.moe.routes import Routes
+from shardplan.ops.kernel import Shard
+from shardplan.ops.registry import aten
+
+# Each with the function from the result's gradient and the input to the input's gradient.
+ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "silu": (F.silu, aten.silu_backward.default),
+    "gelu": (F.gelu, aten.gelu_backward.default),
+    "gelu_tanh": (partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward.default, approximate="tanh")),
+    "relu": (F.relu, partial(aten.threshold_backward.default, threshold=0)),
+}
+
+
+def experts(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: str) -> Tensor:
+    """For each token, the sum over its routes of weight × expert(token). An id that names no expert is skipped.
+
+    `x` is [tokens, d], `ids` and `weights` are [tokens, k], and `down` is [experts, d, h]. `up` is [experts, h, d]; or
+    [experts, 2h, d], and then the activation of the first half multiplies the second.
+    """
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        x, up, down = (each.to(torch.get_autocast_dtype(x.device.type)) for each in (x, up, down))
+    keep = torch.is_grad_enabled() and any(each.requires_grad for each in (x, weights, up, down))
+    return EXPERTS(x, ids, weights, up, down, activation, keep)[0]
+
+
+class _Kept(NamedTuple):
+    choices: object
+    routes: Routes
+    rows: Tensor | None
+    """Only if they came from other ranks."""
+    scales: Tensor
+    hidden: list[Tensor]
+    """For each block, the result of the first matmul."""
+
+
+_tickets: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
+
+
+def _routes(shard: Shard | None, ids: Tensor, up: Tensor) -> Routes:
+    return Routes(ids, shard.whole("e") if shard else len(up), shard)
+
+
+def forward(
+    shard: Shard | None, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: str, keep: bool
+) -> tuple[Tensor, Tensor]:
+    routes, activate, width = _routes(shard, ids, up), ACTIVATIONS[activation][0], down.shape[2]
+    rows, scales, kept = routes.dispatch(x), routes.dispatch_each(weights), []
+    out = torch.empty_like(rows) if keep and routes.travels else rows
+    for block in blocks(routes.counts, up):
+        hidden = block.times(rows[block.rows], up.mT)
+        active = activate(hidden[:, :width])
+        if up.shape[1] > width:
+            active.mul_(hidden[:, width:])
+        block.times(active.mul_(scales[block.rows]), down.mT, out[block.rows])
+        kept += [hidden] * keep
+    ticket = x.new_zeros((), dtype=torch.uint8)
+    if keep:
+        travelled = rows if routes.travels else None
+        _tickets[ticket.untyped_storage()] = _Kept(shard and shard.signature_key, routes, travelled, scales, kept)
+    return routes.combine(out), ticket
+
+
+def backward(
+    shard: Shard | None,
+    grad: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    ticket: Tensor,
+    activation: str,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    kept = _tickets.get(ticket.untyped_storage())
+    if kept is None or kept.choices != (shard and shard.signature_key):
+        kept = _Kept(None, routes := _routes(shard, ids, up), None, routes.dispatch_each(weights), [])
+    routes, (activate, derive), width = kept.routes, ACTIVATIONS[activation], down.shape[2]
+    rows = routes.dispatch(x) if kept.rows is None else kept.rows
+    grads, scale_grads = routes.dispatch(grad), torch.empty_like(kept.scales)
+    up_grad, down_grad = (
+        new_buffer(w, w.shape) if on else None for w, on in zip((up, down), output_mask[2:], strict=True)
+    )
+    for index, block in enumerate(blocks(routes.counts, up)):
+        inputs, outer, scales = rows[block.rows], grads[block.rows], kept.scales[block.rows]
+        hidden = kept.hidden[index] if kept.hidden else block.times(inputs, up.mT)
+        first, second, gated = hidden[:, :width], hidden[:, width:], up.shape[1] > width
+        gate, inner = activate(first), block.times(outer, down)
+        active = gate * second if gated else gate
+        if output_mask[1]:
+            torch.sum(inner * active, 1, keepdim=True, dtype=scales.dtype, out=scale_grads[block.rows])
+        if down_grad is not None:
+            block.outer(outer, active.mul_(scales), down_grad)
+        inner.mul_(scales)
+        if gated:
+            hidden_grad = torch.empty_like(hidden)
+            torch.mul(inner, gate, out=hidden_grad[:, width:])
+            hidden_grad[:, :width] = derive(inner.mul_(second), first)
+        else:
+            hidden_grad = derive(inner, first)
+        if up_grad is not None:
+            block.outer(hidden_grad, inputs, up_grad)
+        if output_mask[0]:
+            block.times(hidden_grad, up, outer)
+    return (
+        routes.combine(grads) if output_mask[0] else None,
+        routes.combine_each(scale_grads) if output_mask[1] else None,
+        up_grad,
+        down_grad,
+    )
+
+
+def _fake_forward(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    if not x.dtype == up.dtype == down.dtype or (x.shape[0], x.shape[1]) != (ids.shape[0], up.shape[2]):
+        raise ShardplanError(f"Tokens of {tuple(x.shape)} {x.dtype} don't fit experts of {tuple(up.shape)} {up.dtype}.")
+    return x.new_empty(x.shape), x.new_empty((), dtype=torch.uint8)
+
+
+def _fake_backward(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, *rest: Any) -> Any:
+    return tuple(t.new_empty(t.shape) if on else None for t, on in zip((x, weights, up, down), rest[-1], strict=True))
+
+
+_OPERANDS = "Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor down"
+EXPERTS = define(
+    f"experts({_OPERANDS}, str activation, bool keep) -> (Tensor, Tensor)",
+    partial(forward, None),
+    _fake_forward,
+    differentiable=True,
+)
+EXPERTS_BACKWARD = define(
+    f"experts_backward(Tensor grad, {_OPERANDS}, Tensor ticket, str activation, bool[4] output_mask) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    partial(backward, None),
+    _fake_backward,
+)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.activation = inputs[5]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:5], output[1])
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> Any:
+    if torch.is_grad_enabled():
+        raise ShardplanError("Experts can't be differentiated twice. Take the gradient without create_graph=True.")
+    if grad is None:
+        return (None,) * 7
+    wanted = [ctx.needs_input_grad[position] for position in (0, 2, 3, 4)]
+    x, weights, up, down = EXPERTS_BACKWARD(grad, *ctx.saved_tensors, ctx.activation, wanted)
+    return x, None, weights, up, down, None, None
+
+
+torch.library.register_autograd(EXPERTS, _differentiate, setup_context=_save)

@@ -1,0 +1,75 @@
+"""How experts may be split on an axis, and what that costs.
+
+t   tokens are split, and experts replicated
+h   each expert is split inside, which leaves P
+e   experts are split; every rank sees all tokens and leaves P
+r   tokens and experts are both split, and rows travel by all-to-all
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardplan.core.rule import LocalSizes, Rule, TensorSpec
+from shardplan.moe.experts import EXPERTS, EXPERTS_BACKWARD, backward, forward
+from shardplan.ops.registry import rule
+from shardplan.ops.samples import integers, sample
+
+_UNEVENNESS = 0.1
+"""How much more than its share the busiest of two ranks is assumed to get. Only the data could tell."""
+_MOVING_AN_ENTRY = 60
+"""Gathering an entry of a row and summing it back takes as long as so many of a matmul's operations."""
+
+
+def _rule(
+    x: TensorSpec, up: TensorSpec, down: TensorSpec, side: str, passes: int, keep: bool, run: Callable[..., Any]
+) -> Rule:
+    """`side` is the pattern, with {} for the five operands. A pass is the matmuls of one forward."""
+    (tokens, _), (experts, _, width) = x.shape, down.shape
+    halves = up.shape[1] // max(width, 1)
+
+    def rows(local: LocalSizes) -> float:
+        """That the busiest rank's experts get."""
+        even = local.t * local.k * (tokens / max(local.r, 1)) * local.e / experts
+        return min(tokens * local.k, even * (1 + _UNEVENNESS * math.sqrt(math.log2(experts / local.e))))
+
+    def entries(count: Callable[[LocalSizes], float]) -> Callable[[LocalSizes], float]:
+        return lambda local: rows(local) * count(local)
+
+    return Rule(
+        side.format(f"t d, t k, t k, e ({halves} h) d, e d h", halves=halves),
+        summed="t e h",
+        contiguous="e",
+        paired={"r": ("t", "e")},
+        kind="matmul",
+        work=entries(lambda local: passes * local.d * (2 * (halves + 1) * local.h + _MOVING_AN_ENTRY)),
+        exchange=lambda local: 2 * local.t * local.k * local.d,
+        scratch=entries(lambda local: local.d * (passes + 2 * (local.r < tokens)) + passes * 3 * local.h / local.e),
+        keeps=entries(lambda local: halves * local.h + local.d * (local.r < tokens)) if keep else None,
+        local=run,
+    )
+
+
+def _operands(halves: int) -> tuple[Any, ...]:
+    return (4, 2), integers((4, 2), 5, -1), (4, 2), (4, 2 * halves, 2), (4, 2, 2)
+
+
+@rule(EXPERTS, samples=[sample(*_operands(2), "silu", True)])
+def experts(x: TensorSpec, *, up: TensorSpec, down: TensorSpec, activation: str, keep: bool) -> Rule:
+    return _rule(x, up, down, "{} -> t d,", 1, keep, partial(forward, activation=activation, keep=keep))
+
+
+@rule(
+    EXPERTS_BACKWARD,
+    samples=[sample((4, 2), *_operands(2), lambda: torch.zeros((), dtype=torch.uint8), "gelu", [True] * 4)],
+)
+def experts_backward(
+    x: TensorSpec, *, up: TensorSpec, down: TensorSpec, activation: str, output_mask: Sequence[bool]
+) -> Rule:
+    pattern = "t d, {}, -> t d, t k, e ({halves} h) d, e d h"
+    return _rule(x, up, down, pattern, 2, False, partial(backward, activation=activation, output_mask=output_mask))
