@@ -81,6 +81,7 @@ def batch(rows=3, length=5):
 def test_one_process(settings, device, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr("shardplan.moe.grouped._BLOCK_BYTES", 1000)
+    monkeypatch.setattr("shardplan.moe.grouped._PANEL", 2)
     layer, (x, mask) = (
         MoE(6, 7, 5, dtype=torch.float64, device=device, **settings),
         (each.to(device) for each in batch()),

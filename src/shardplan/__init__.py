@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardplan import moe
+    from shardplan import dgc, moe
     from shardplan.api.parallelize import parallelize
     from shardplan.api.planning import plan, plan_of
     from shardplan.api.verify import verify

@@ -46,7 +46,7 @@ class ParallelForward:
         functools.update_wrapper(self, forward, updated=())
         self.plan = plan
         self._model, self._device, self._padding = model, device, padding
-        self._plan_digest = digest(repr((plan.mesh, plan.layouts, plan.shapes)))
+        self._plan_digest = digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed)))
         self._steps = Steps(model, forward, plan, device)
         self._running = False
         self._warned = False

@@ -16,6 +16,7 @@ from shardplan.api.materialize import tensor_names
 from shardplan.calibrate import measure_alone
 from shardplan.capture.trace import Capture
 from shardplan.comm import buffers
+from shardplan.core.compression import Compression
 from shardplan.core.config import Config, config_from
 from shardplan.core.errors import NoPlanFits, ShardplanError
 from shardplan.core.graph import Graph
@@ -109,7 +110,12 @@ def renewed(saved: Plan, captured: Capture | None, config: Config) -> Plan:
     if sum(place in saved.choices for place in places) >= _KNOWN_SHARE * len(places):
         return saved
     limit = config.memory_limit or saved.memory_limit
-    config = dataclasses.replace(config, memory_limit=limit, optimizer=saved.optimizer)
+    config = dataclasses.replace(
+        config,
+        memory_limit=limit,
+        optimizer=saved.optimizer,
+        compression=config.compression or (Compression() if saved.compressed else None),
+    )
     found = _fastest(captured.graph, saved.mesh, config.machine or saved.machine, config, saved.layouts)
     if limit and found.peak_memory > limit:
         raise _nothing_fits(captured.graph, found, dataclasses.replace(config, pins={}), limit)

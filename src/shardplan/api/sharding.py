@@ -28,6 +28,7 @@ def shard_model(model: nn.Module, plan: Plan, device: torch.device) -> None:
                 old = replace_parameter(parameter, _sharded(parameter.to(device), parameter, layout, plan.mesh))
                 if grad is not None:
                     parameter.grad = _sharded(grad.to_dense().to(device), old, layout, plan.mesh)
+            parameter._compressed_axes = plan.compressed.get(name, ())  # type: ignore[attr-defined]
         done: dict[int, tuple[Tensor, Tensor]] = {}
         for module, table in ((each, table) for each in model.modules() for table in modules.tables(each)):
             for name, x in [(name, x) for name, x in table.items() if type(x) is Tensor]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, Literal, get_args
 
+from shardplan.core.compression import Compression
 from shardplan.core.errors import ShardplanError
 from shardplan.core.files import check_names, listed
 from shardplan.core.machine import Machine
@@ -45,6 +46,8 @@ class Config:
     """Seconds that each collective costs unless other work hides it. None means the latency of its link."""
     overlap: bool = True
     """Whether to discount sending gradients and gathering weights, which happen while ops run."""
+    compression: Compression | None = None
+    """Lets the plan leave gradients unsummed on the axes where a compressed exchange is cheaper. It is lossy."""
     timeout: float = 300.0
     """Seconds that a rank waits for the others before it raises, naming the absent ones. It warns after a tenth of
     them. A `timedelta` will do too. Once given, it holds for everything that Shardplan does in the process."""
@@ -53,12 +56,16 @@ class Config:
         def put(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
 
-        put("optimizer", str(getattr(self.optimizer, "__name__", self.optimizer)).lower())
+        put("optimizer", str(getattr(self.optimizer, "__name__", self.optimizer)).lower().removeprefix("dgc"))
         for name, choices in (("strategy", get_args(Strategy)), ("optimizer", tuple(OPTIMIZERS))):
             if getattr(self, name) not in choices:
                 raise ShardplanError(f"{name}={getattr(self, name)!r} is unknown. Choose from {listed(choices)}.")
         if not isinstance(self.machine, Machine | None):
             raise ShardplanError(f'machine must be a Machine, such as Machine.preset("h100"), not {self.machine!r}.')
+        if not isinstance(self.compression, Compression | None):
+            raise ShardplanError(
+                f"compression must be None or a shardplan.dgc.Compression(), not {self.compression!r}."
+            )
         if self.memory_limit is not None:
             put("memory_limit", parse_size(self.memory_limit, "memory_limit"))
         put("pins", {} if self.pins is None else self.pins)

@@ -33,6 +33,8 @@ class Plan:
     """Parameters whose converted copies are dropped after the forward, and made again for the backward."""
     recomputed: tuple[tuple[str, ...], ...] = ()
     """Runs of modules whose activations are dropped after the forward, and computed again for the backward."""
+    compressed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """For some parameters, the axes on which the gradient is left P, for an optimizer of `dgc` to exchange."""
     compute_time: float = 0.0
     """Seconds of forward and backward ops."""
     communication_time: float = 0.0

@@ -71,6 +71,7 @@ _READERS: dict[str, Reader] = {
     "optimizer": _text,
     "regathered": _list(_text),
     "recomputed": _list(_list(_text)),
+    "compressed": _table(_list(_count)),
     **dict.fromkeys(["compute_time", "communication_time", "optimizer_time", "gap"], _number),
     "by_turns": _expect("true or false", lambda x: isinstance(x, bool)),
     "obstacle": _optional(_text),

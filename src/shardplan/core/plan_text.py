@@ -59,6 +59,11 @@ def facts(plan: Plan) -> dict[str, str]:
             "converts": ", ".join(f"{count} × {kind}" for kind, count in plan.conversions.items()) or "nothing",
             "regathers": _names(plan.regathered),
             "recomputes": _names(name for run in plan.recomputed for name in run),
+            "compresses": "; ".join(
+                f"{_names(name for name, each in plan.compressed.items() if each == axes)} on axis "
+                f"{' and '.join(map(str, axes))}"
+                for axes in dict.fromkeys(plan.compressed.values())
+            ),
             "no rule": ", ".join(f"{op} ({time_text(seconds)})" for op, seconds in plan.without_rule.items()),
             "solver": f"gap {plan.gap:.2%}" + ", on each axis with the others fixed" * plan.by_turns,
             "machine": plan.machine.source,

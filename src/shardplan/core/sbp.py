@@ -6,6 +6,7 @@ Equal SBPs are the same object, so layouts hash and compare at the speed of poin
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -83,6 +84,11 @@ def replicated(axes: int) -> Layout:
 def reduced(layout: Layout) -> Layout:
     """`layout` with B in place of P."""
     return tuple(B if sbp is P else sbp for sbp in layout)
+
+
+def summed_on(axes: Collection[int], layout: Layout) -> Layout:
+    """`layout` with P in place of B on `axes`."""
+    return tuple(P if axis in axes and sbp is B else sbp for axis, sbp in enumerate(layout))
 
 
 def layout_text(layout: Layout) -> str:

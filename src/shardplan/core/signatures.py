@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from shardplan.core.machine import Machine
@@ -31,7 +32,13 @@ class Linear(NamedTuple):
     operands: tuple[int, ...]
 
 
-Choice = Split | Linear | None
+class Compressed(Enum):
+    """For a parameter: lie as B, and take the gradient as P, for the optimizer to exchange."""
+
+    GRADIENT = "compressed"
+
+
+Choice = Split | Linear | Compressed | None
 """What an op does on one axis. None is to run replicated."""
 
 
@@ -84,6 +91,8 @@ class BoundRule:
 
     def _sbp(self, choice: Choice, index: int) -> SBP:
         is_result = index >= len(self.inputs)
+        if isinstance(choice, Compressed):
+            return B if is_result else P
         if isinstance(choice, Linear):
             return P if is_result or index in choice.operands else B
         assert choice is not None

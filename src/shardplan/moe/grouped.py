@@ -10,6 +10,8 @@ from torch import Tensor
 
 _BLOCK_BYTES = 1 << 19
 """On CPU, experts are taken a few at a time, so that their activations stay in the cache from op to op."""
+_FEW_ROWS, _PANEL = 512, 384
+"""MKL multiplies few rows by a wide matrix up to a third faster in panels of so many columns a thread."""
 
 
 class Block(NamedTuple):
@@ -23,7 +25,11 @@ class Block(NamedTuple):
         """`rows @ weights[e]` for the rows of each expert e. `rows` and `out` are the block's; `weights` are all."""
         out = rows.new_empty(len(rows), weights.shape[2]) if out is None else out
         for a, b, c in zip(rows.split(self.counts), weights[self.experts], out.split(self.counts), strict=True):
-            torch.mm(a, b, out=c)
+            if a.is_cpu and len(a) <= _FEW_ROWS and b.shape[1] > 2 * (width := _PANEL * torch.get_num_threads()):
+                for panel, part in zip(b.split(width, 1), c.split(width, 1), strict=True):
+                    torch.mm(a, panel, out=part)
+            else:
+                torch.mm(a, b, out=c)
         return out
 
     def outer(self, left: Tensor, right: Tensor, out: Tensor) -> None:

@@ -70,7 +70,8 @@ def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> M
     trained = [each for value, each in parameters.items() if value in graph.gradients]
     outputs = {owner.get(each, each) for each in lowering.outputs} - phases.inputs
     given = sum(size(lowering.inputs[value]) for value in (*graph.state, *graph.arguments))
-    fixed = {"optimizer state": cost.states * sum(trained), "parameters": sum(parameters.values())}
+    residuals = sum(parameters[value] for name, value in graph.parameters.items() if name in plan.compressed)
+    fixed = {"optimizer state": cost.states * sum(trained) + residuals, "parameters": sum(parameters.values())}
 
     backward, end = phases.backward, len(phases.backward.instructions)
     until = dict.fromkeys(outputs, end) | dict.fromkeys(lowering.tangents.values(), end)

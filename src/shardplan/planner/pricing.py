@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from shardplan.core.compression import INDEX_BYTES, Compression, goes_dense
 from shardplan.core.config import Config
 from shardplan.core.machine import Machine
 from shardplan.core.mesh import Mesh
@@ -12,8 +13,19 @@ from shardplan.core.routes import Step, route
 from shardplan.core.rule import TensorSpec
 from shardplan.core.sbp import Layout
 from shardplan.core.shards import local_shape
-from shardplan.core.signatures import Signature
+from shardplan.core.signatures import Compressed, Signature
 from shardplan.planner.sites import Role, Site
+
+_COMPRESS_PASSES = 6
+"""One to check the gradient; then the kernel reads it, and reads and writes the velocity and the residual."""
+_COMPRESS_OPS = 50
+"""Small ones, that find the threshold and the exact top-k."""
+_BYTES_A_RANDOM_WRITE = 128
+"""A cache line in and out."""
+
+
+def compressed_axes(signature: Signature) -> tuple[int, ...]:
+    return tuple(axis for axis, choice in enumerate(signature.choices) if choice is Compressed.GRADIENT)
 
 
 class Pricing:
@@ -42,10 +54,35 @@ class Pricing:
                 )
         elif site.role is Role.PARAMETER and site.takes:
             seconds = self.optimizer.work * sizes[0] / bound.outputs[0].dtype.itemsize / machine.optimizer_rate
+            if axes := compressed_axes(signature):
+                touched = self._entries_sent(site, signature) * math.prod(self.mesh.shape[axis] for axis in axes)
+                moved = _COMPRESS_PASSES * sizes[0] + _BYTES_A_RANDOM_WRITE * touched
+                seconds += moved / machine.memory_bandwidth + _COMPRESS_OPS * machine.op_overhead
             fresh = sizes[0] * (min(self.optimizer.temporaries, 2) if sizes[0] >= self._fresh_bytes else 1)
         return self.config.computation_cost_ratio * (seconds + fresh / (machine.allocation_bandwidth or math.inf))
 
+    def _entries_sent(self, site: Site, signature: Signature) -> int:
+        spec = site.bound.outputs[0]
+        return (self.config.compression or Compression()).entries_sent(
+            self.bytes(spec, signature.outputs[0]) // spec.dtype.itemsize
+        )
+
+    def _compressed_exchange(self, site: Site, signature: Signature) -> float:
+        """All parameters share one message, so none pays its latency. It is sent after the backward, hiding nothing."""
+        spec, axes = site.bound.outputs[0], compressed_axes(signature)
+        numel, size = self.bytes(spec, signature.outputs[0]) // spec.dtype.itemsize, max(spec.dtype.itemsize, 4)
+        entries, seconds = self._entries_sent(site, signature), 0.0
+        dense = goes_dense(entries, numel, math.prod(self.mesh.shape[axis] for axis in axes))
+        for axis in axes:
+            n = self.mesh.shape[axis]
+            sent = 2 * numel * size / n if dense else entries * (size + INDEX_BYTES)
+            seconds += sent * (n - 1) / self.machine.link(self.mesh, axis, "all-reduce" if dense else "all-gather")[1]
+            entries *= n
+        return seconds
+
     def exchange(self, site: Site, signature: Signature) -> float:
+        if compressed_axes(signature):
+            return self._compressed_exchange(site, signature)
         axes = site.bound.exchange_axes(signature)
         extra = sum(self._fixed(latency := self.machine.link(self.mesh, axis)[0], False) - latency for axis in axes)
         return site.bound.exchange_time(signature, self.mesh, self.machine) + extra

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -9,11 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.core.config import Config
 from shardplan.core.graph import Graph
-from shardplan.core.sbp import Layout, S
-from shardplan.core.signatures import Choice, Signature, Split
+from shardplan.core.mesh import Mesh
+from shardplan.core.sbp import Layout, S, summed_on
+from shardplan.core.signatures import Choice, Compressed, Signature, Split
 from shardplan.planner.options import options_for, weights
-from shardplan.planner.pricing import Pricing
+from shardplan.planner.pricing import Pricing, compressed_axes
 from shardplan.planner.sites import Role, Site
 from shardplan.planner.solver import End, Flow, solve, total_cost
 
@@ -52,7 +55,10 @@ class Search:
     def __init__(self, graph: Graph, sites: Sequence[Site], pricing: Pricing, pinned: Mapping[str, Layout]) -> None:
         self._pricing, self._mesh, strategy = pricing, pricing.mesh, pricing.config.strategy
         options = options_for(graph, sites, strategy, pinned)
-        pins = [_pin(site, pinned) for site in sites]
+        lossy = [_may_compress(site, pricing.config) for site in sites]
+        for each, compressible in zip(options, lossy, strict=True):
+            each += [Compressed.GRADIENT] * (compressible and None in each)
+        pins = [_pin(site, pinned, self._mesh, each) for site, each in zip(sites, lossy, strict=True)]
         numbers: dict[object, int] = {}
         # Sites are tied only if they have the same options, so a strategy's demands on each stay in force.
         keys = [
@@ -122,7 +128,8 @@ class Search:
         """The bytes that a site gives and that are still there at the end of the forward."""
         sizes = list(map(self._pricing.bytes, site.bound.outputs, signature.outputs))
         if site.role is Role.PARAMETER:
-            return sizes[0] * (2 + self._pricing.optimizer.states if site.takes else 1)
+            states = self._pricing.optimizer.states + bool(compressed_axes(signature))
+            return sizes[0] * (2 + states if site.takes else 1)
         is_new = site.role is Role.OP and site.bound.rule.kind != "view"
         sizes[-1:] = [size + site.bound.hidden_bytes(signature, self._mesh)[1] for size in sizes[-1:]]
         return is_new * sum(size for size, value in zip(sizes, site.gives, strict=True) if value in site.saved)
@@ -130,7 +137,7 @@ class Search:
     def _solve(
         self, candidates: Sequence[Sequence[Signature]], byte_price: float
     ) -> tuple[list[Signature], float, float]:
-        candidates = [[pin] if (pin := self._pins[number]) else each for number, each in enumerate(candidates)]
+        candidates = [self._pins[number] or each for number, each in enumerate(candidates)]
         costs = []
         for number, (site, signatures) in enumerate(zip(self._sites, candidates, strict=True)):
             # A nanosecond for each split, so that nothing is split for no gain.
@@ -160,13 +167,25 @@ class Search:
         )
 
 
-def _pin(site: Site, pinned: Mapping[str, Layout]) -> Signature | None:
+def _may_compress(site: Site, config: Config) -> bool:
+    if config.compression is None or config.strategy == "replicate" or site.role is not Role.PARAMETER:
+        return False
+    spec = site.bound.outputs[0]
+    return bool(site.takes) and spec.dtype.is_floating_point and config.compression.min_numel <= spec.numel < 1 << 31
+
+
+def _pin(site: Site, pinned: Mapping[str, Layout], mesh: Mesh, may_compress: bool) -> tuple[Signature, ...]:
+    """The signatures that a pin leaves, or none if there is no pin."""
     if site.role is not Role.PARAMETER or (layout := pinned.get(site.place)) is None:
-        return None
-    choices = tuple(
-        Split(site.bound.dims[-1][x.dim][0], x.outer, x.inner) if isinstance(x, S) else None for x in layout
-    )
-    return Signature(choices, (layout,) * len(site.takes), (layout,))
+        return ()
+    options: list[list[Choice]] = [
+        [Split(site.bound.dims[-1][x.dim][0], x.outer, x.inner)]
+        if isinstance(x, S)
+        else [None, *[Compressed.GRADIENT] * (may_compress and size > 1)]
+        for x, size in zip(layout, mesh.shape, strict=True)
+    ]
+    found = (Signature(choices, (), (layout,)) for choices in itertools.product(*options))
+    return tuple(s._replace(inputs=(summed_on(compressed_axes(s), layout),) * len(site.takes)) for s in found)
 
 
 def _numbered(layouts: Sequence[Layout], numbers: dict[Layout, int]) -> np.ndarray:

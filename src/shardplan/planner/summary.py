@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,11 +15,11 @@ from shardplan.core.graph import Graph, Placement
 from shardplan.core.machine import Machine
 from shardplan.core.mesh import Mesh
 from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout, S, replicated
+from shardplan.core.sbp import B, Layout, S, replicated
 from shardplan.core.shards import Shape
 from shardplan.planner.memory import memory_of
 from shardplan.planner.options import weights
-from shardplan.planner.pricing import Pricing
+from shardplan.planner.pricing import Pricing, compressed_axes
 from shardplan.planner.search import Answer
 from shardplan.planner.sites import Role, Site
 from shardplan.runtime.lowering import Instruction, Lowering
@@ -42,6 +43,8 @@ class Draft:
             machine=pricing.machine,
             optimizer=config.optimizer,
             optimizer_time=sum(pricing.compute(site, s) for site, s in chosen if site.role is Role.PARAMETER),
+            communication_time=sum(pricing.exchange(site, s) for site, s in chosen if site.role is Role.PARAMETER),
+            compressed={site.place: axes for site, s in chosen if (axes := compressed_axes(s))},
             gap=answer.gap,
             by_turns=answer.by_turns,
             choices={site.place: (site.call, s.choices) for site, s in chosen if site.role in (Role.OP, Role.OUTPUT)},
@@ -86,7 +89,7 @@ class Draft:
             regathered=tuple(regathered),
             recomputed=tuple(recomputed),
             compute_time=sum(each[0] for each in times.values()),
-            communication_time=sum(each[1] for each in times.values()),
+            communication_time=self.plan.communication_time + sum(each[1] for each in times.values()),
             module_times=times,
             peak_memory=memory.peak,
             peak_at=memory.at,
@@ -109,4 +112,13 @@ def plan_blind(
         return replicated(mesh.ndim)
 
     layouts = {name: pinned.get(name) or layout(shape) for name, shape in shapes.items()}
-    return Plan(mesh=mesh, layouts=layouts, shapes=shapes, strategy=config.strategy, machine=machine)
+    compressed = {}
+    if config.compression and config.strategy != "replicate":  # With nothing to price, it is done as asked.
+        large = (name for name, shape in shapes.items() if math.prod(shape) >= config.compression.min_numel)
+        whole = {
+            name: [axis for axis, n in enumerate(mesh.shape) if n > 1 and layouts[name][axis] is B] for name in large
+        }
+        compressed = {name: tuple(axes) for name, axes in whole.items() if axes}
+    return Plan(
+        mesh=mesh, layouts=layouts, shapes=shapes, strategy=config.strategy, machine=machine, compressed=compressed
+    )

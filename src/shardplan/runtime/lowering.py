@@ -16,7 +16,7 @@ from shardplan.comm.transfers import Transfer
 from shardplan.core.graph import Call, Graph, Node, Placement
 from shardplan.core.plan import Plan
 from shardplan.core.routes import Kind, Step, route
-from shardplan.core.sbp import Layout, replicated
+from shardplan.core.sbp import Layout, replicated, summed_on
 from shardplan.core.shards import Shape, effective
 from shardplan.core.signatures import Signature
 from shardplan.core.strides import memory_order
@@ -94,6 +94,9 @@ class Lowering:
         ]
         self._labels = {"final": True}
         self.updates = {value: self._get(new, layouts[value]) for value, new in graph.updates.items()}
+        for name, value in graph.parameters.items():
+            layouts[value] = summed_on(plan.compressed.get(name, ()), layouts[value])
+        self.gradient_layouts = {value: layouts[value] for value in graph.gradients}
         self.gradients = {value: self._get(gradient, layouts[value]) for value, gradient in graph.gradients.items()}
 
     def _register(self, value: int, layout: Layout) -> Register:

@@ -14,13 +14,13 @@ from shardplan.comm.agreement import require_same
 from shardplan.core.errors import ShardplanError
 from shardplan.core.graph import Graph, Placement
 from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout, replicated
+from shardplan.core.sbp import Layout, P, replicated
 from shardplan.core.strides import memory_order
 from shardplan.runtime.lowering import KEY, Instruction, Lowering, Register
 from shardplan.runtime.phases import Phases, backward_program
 from shardplan.runtime.program import Program, owners
 from shardplan.tensor.form import dense_form
-from shardplan.tensor.global_tensor import GlobalTensor, in_memory_order, shard_of, wrap
+from shardplan.tensor.global_tensor import GlobalTensor, gather, in_memory_order, shard_of, wrap
 
 OtherBackward = Callable[[frozenset[int]], tuple[Graph, Placement]]
 """The same forward, with a backward that starts from other outputs."""
@@ -41,7 +41,10 @@ class _Port:
     def tensor(self, local: Tensor, plain: bool, shared: bool) -> Tensor:
         """With `shared`, something else holds the memory of `local` too."""
         local = in_memory_order(local.clone() if shared else local, self._order)
-        return local if plain else wrap(local, dense_form(self._shape, local, self._mesh, self._layout, self._order))
+        if plain and P not in self._layout:
+            return local
+        tensor = wrap(local, dense_form(self._shape, local, self._mesh, self._layout, self._order))
+        return gather(tensor) if plain else tensor
 
 
 def _shared(registers: Iterable[Register], instructions: Sequence[Instruction]) -> list[bool]:
@@ -61,7 +64,8 @@ class _Backward:
     def __init__(self, graph: Graph, lowering: Lowering, program: Program, plan: Plan) -> None:
         self.program = program
         shared = _shared(lowering.gradients.values(), program.unscheduled)
-        self.gradients = list(zip(lowering.gradients, shared, strict=True))
+        ports = [_Port(graph, value, layout, plan) for value, layout in lowering.gradient_layouts.items()]
+        self.gradients = list(zip(lowering.gradients, ports, shared, strict=True))
         self.tangents = {
             position: (register, _Port(graph, graph.tangents[position], lowering.tangent_layouts[position], plan))
             for position, register in lowering.tangents.items()
@@ -165,8 +169,8 @@ class Step:
         results = dict.fromkeys(self._registers)
         is_plain = dict(zip(self._registers, plain, strict=True))
         locals_ = backward.program.run(arguments)[::-1]
-        for value, shared in backward.gradients:
-            results[value] = self._ports[value].tensor(locals_.pop(), is_plain[value], shared)
+        for value, port, shared in backward.gradients:
+            results[value] = port.tensor(locals_.pop(), is_plain[value], shared)
         return list(results.values())
 
     def _backward_from(self, positions: frozenset[int]) -> _Backward:

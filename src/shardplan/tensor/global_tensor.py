@@ -12,7 +12,7 @@ from shardplan._torch.subclass import make_wrapper, no_torch_function, set_geome
 from shardplan.comm.transfers import convert
 from shardplan.core.errors import ShardplanError
 from shardplan.core.mesh import Mesh
-from shardplan.core.sbp import SBP, Layout, layout_text, reduced, replicated
+from shardplan.core.sbp import SBP, Layout, layout_text, reduced, replicated, summed_on
 from shardplan.core.shards import Shape, check_layout
 from shardplan.core.strides import memory_order
 from shardplan.tensor.form import Form, dense_form, form_of
@@ -41,6 +41,8 @@ class GlobalTensor(Tensor):
     """A count of in-place changes, shared by all views of the same memory."""
     _mirror: Mirror | None = None
     _keeps_gradient_layout = False
+    _compressed_axes: tuple[int, ...] = ()
+    """For a parameter: where its gradient is left P."""
 
     __torch_function__ = no_torch_function
 
@@ -74,7 +76,11 @@ class GlobalTensor(Tensor):
         if mode and self.is_leaf and not self._keeps_gradient_layout:
             self._keeps_gradient_layout = True
             fields = vars(self)  # Not the tensor: a hook that held it would keep it alive for ever.
-            self.register_hook(lambda grad: None if grad is None else _as_gradient(grad, fields["_form"]))
+            self.register_hook(
+                lambda grad: (
+                    None if grad is None else _as_gradient(grad, fields["_form"], fields.get("_compressed_axes", ()))
+                )
+            )
         return self
 
     @property
@@ -122,6 +128,7 @@ class GlobalTensor(Tensor):
             else copy.requires_grad_(self.requires_grad)
         )
         copy.grad = None if self.grad is None else self.grad.clone()
+        copy._compressed_axes = self._compressed_axes
         memo[id(self)] = copy
         return copy
 
@@ -222,10 +229,15 @@ def in_memory_order(local: Tensor, order: Shape) -> Tensor:
     return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
 
 
-def _as_gradient(grad: Tensor, leaf: Form) -> Tensor:
-    """A leaf's gradient lies as the leaf does, so that an optimizer's ops need no communication."""
-    layout, order = reduced(leaf.layout), memory_order(leaf.shape, leaf.strides)
-    if isinstance(grad, GlobalTensor) and grad._form is leaf and layout == leaf.layout and grad._mirror is None:
+def gradient_layout(leaf: GlobalTensor) -> Layout:
+    return summed_on(leaf._compressed_axes, reduced(leaf.sbp))
+
+
+def _as_gradient(grad: Tensor, leaf: Form, compressed_axes: tuple[int, ...]) -> Tensor:
+    """A leaf's gradient lies as the leaf does, so that an optimizer's ops need no communication; or is left P."""
+    layout, order = summed_on(compressed_axes, reduced(leaf.layout)), memory_order(leaf.shape, leaf.strides)
+    wanted = leaf if layout == leaf.layout else dense_form(leaf.shape, grad, leaf.mesh, layout, order)
+    if isinstance(grad, GlobalTensor) and grad._form is wanted and grad._mirror is None:
         if grad._local.permute(order).is_contiguous():
             return grad
     if grad.is_sparse:

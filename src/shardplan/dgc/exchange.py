@@ -1,0 +1,108 @@
+"""A step's messages: one all-reduce for all that is dense, and one all-gather for all (index, value) pairs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardplan.comm.group import Group
+from shardplan.core.compression import INDEX_BYTES, goes_dense
+from shardplan.dgc.shares import Share
+
+
+class Pairs(NamedTuple):
+    """A row for each rank. Added rank by rank, they give every rank the same bits."""
+
+    positions: Tensor
+    values: Tensor
+
+    def add_to(self, target: Tensor, factor: float) -> None:
+        """`target` is addressed as if it were flat."""
+        for positions, values in zip(self.positions.long(), self.values * factor, strict=True):
+            if target.is_contiguous():
+                target.view(-1).index_add_(0, positions, values)
+            else:
+                target.put_(positions, target.take(positions) + values)
+
+
+Total = Tensor | Pairs
+"""The sum of what the ranks have sent."""
+Receiver = Callable[[Total], None]
+
+
+def as_dense(total: Total, share: Share) -> Tensor:
+    if isinstance(total, Tensor):
+        return total
+    total.add_to(dense := total.values.new_zeros(share.weight.numel()), 1)
+    return dense
+
+
+def summed(flat: Tensor, groups: Sequence[Group]) -> Tensor:
+    """It may overwrite `flat`."""
+    for group in groups:
+        what = f"the sum of {len(flat)} entries of gradients"
+        if group.size == 2 and not group.native:
+            group.exchange([flat] * 2, [other := torch.empty_like(flat)] * 2, what)()
+            flat += other
+        else:
+            group.all_reduce(flat, what)()
+    return flat
+
+
+class Exchange:
+    def __init__(self) -> None:
+        self._dense: dict[object, list[tuple[Share, Tensor, Receiver]]] = defaultdict(list)
+        self._pairs: dict[object, list[tuple[Share, Pairs, Receiver]]] = defaultdict(list)
+        self.bytes = self.dense_bytes = 0
+        """What this rank contributes, and what it would without compression."""
+
+    def _count(self, share: Share, size: int) -> object:
+        if share.groups or share.is_compressed or not hasattr(share.parameter, "sbp"):
+            self.bytes += size
+            self.dense_bytes += share.weight.nbytes
+        return share.groups, share.dtype, share.weight.device
+
+    def send(self, share: Share, flat: Tensor, receive: Receiver) -> None:
+        """`receive` is called by `run`, and may overwrite what it gets."""
+        self._dense[self._count(share, flat.nbytes)].append((share, flat, receive))
+
+    def send_pairs(self, share: Share, positions: Tensor, values: Tensor, receive: Receiver) -> None:
+        """Every rank must pass as many."""
+        if goes_dense(len(values), share.weight.numel(), share.ranks):
+            self.send(share, as_dense(Pairs(positions[None], values[None]), share), receive)
+        else:
+            key = self._count(share, len(values) * (INDEX_BYTES + values.itemsize))
+            self._pairs[key].append((share, Pairs(positions.int(), values), receive))
+
+    def run(self) -> None:
+        for batch in self._pairs.values():
+            shares, parts, receivers = zip(*batch, strict=True)
+            sizes = [len(part.values) for part in parts]
+            words = torch.cat([*(part.values.view(torch.int32) for part in parts), *(part.positions for part in parts)])
+            rows = words[None]
+            for group in shares[0].groups:
+                rows = group.stack(rows, f"{sum(sizes)} entries of compressed gradients").flatten(0, 1)
+            edge = len(words) - sum(sizes)
+            values = (
+                rows[:, :edge]
+                .clone(memory_format=torch.contiguous_format)
+                .view(-1)
+                .view(shares[0].dtype)
+                .view(len(rows), -1)
+            )
+            for receive, *pairs in zip(receivers, rows[:, edge:].split(sizes, 1), values.split(sizes, 1), strict=True):
+                receive(Pairs(*pairs))
+        for dense in self._dense.values():
+            shares, flats, receivers = zip(*dense, strict=True)
+            alone = not shares[0].groups
+            totals = (
+                map(Tensor.clone, flats)
+                if alone
+                else summed(torch.cat(flats), shares[0].groups).split(list(map(len, flats)))
+            )
+            for receive, total in zip(receivers, totals, strict=True):
+                receive(total)

@@ -1,0 +1,100 @@
+"""Compression in front of any optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardplan.comm.agreement import failing_together
+from shardplan.core.compression import MIN_NUMEL, SPARSITY
+from shardplan.core.errors import ShardplanError
+from shardplan.dgc.exchange import Exchange, Total, as_dense
+from shardplan.dgc.optimizer import CompressingOptimizer, send_compressed, send_whole
+from shardplan.dgc.shares import Share
+from shardplan.kernels.compress.reference import Operands, Update
+
+
+class ErrorFeedback(CompressingOptimizer):
+    """Wraps `optimizer`, which then gets the mean of the entries that the ranks have sent. The rest wait their turn.
+
+    There is no momentum correction, which needs a linear update, so this suits Adam. Use the wrapper in place of
+    `optimizer`; the two share their groups. The keywords are those of `DGCMomentum`.
+    """
+
+    own_state = ("residual",)  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        rampup_begin_step: int = 0,
+        rampup_step: int = 1,
+        sparsity: float | Sequence[float] = (SPARSITY,),
+        clip_norm: float | None = None,
+        min_numel: int = MIN_NUMEL,
+    ) -> None:
+        with failing_together("ErrorFeedback"):
+            if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, CompressingOptimizer):
+                raise ShardplanError(
+                    f"ErrorFeedback wraps an ordinary optimizer, such as Adam, not a {type(optimizer).__name__}."
+                )
+        self.optimizer = optimizer
+        schedule = {"rampup_begin_step": rampup_begin_step, "rampup_step": rampup_step, "sparsity": sparsity}
+        defaults = {**optimizer.defaults, **schedule, "clip_norm": clip_norm, "min_numel": min_numel}
+        super().__init__(list(map(dict, optimizer.param_groups)), defaults)
+        for theirs, checked in zip(optimizer.param_groups, self.param_groups, strict=True):
+            theirs.update(checked)
+        self.param_groups = optimizer.param_groups
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "optimizer": self.optimizer}
+
+    def _update(self, shares: list[Share], exchange: Exchange) -> None:
+        with contextlib.ExitStack() as undo:
+            for share in shares:
+                assert share.grad is not None
+                undo.callback(setattr, share.parameter, "grad", share.parameter.grad)
+                receive = partial(_give_gradient, share, share.is_compressed)
+                if share.is_compressed:
+                    send_compressed(
+                        share, Operands(share.grad, None, None, share.stored("residual")), Update(), exchange, receive
+                    )
+                elif "residual" in share.state:  # It was compressed before. What was held back is due now.
+                    exchange.send(share, share.stored("residual").add_(share.grad), receive)
+                    del share.state["residual"]
+                else:
+                    send_whole(share, share.grad, exchange, receive)
+            exchange.run()
+            self.optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of the wrapped optimizer, with the residuals."""
+        theirs, ours = self.optimizer.state_dict(), super().state_dict()["state"]
+        state = {key: {**theirs["state"].get(key, {}), **ours.get(key, {})} for key in {**theirs["state"], **ours}}
+        return {**theirs, "state": {key: each for key, each in state.items() if each}}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        theirs = {key: {k: x for k, x in each.items() if k != "residual"} for key, each in state_dict["state"].items()}
+        groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
+        self.optimizer.load_state_dict({"state": theirs, "param_groups": groups})
+        self.param_groups = self.optimizer.param_groups
+        self.state.clear()
+        self._take_over(state_dict, self.own_state)
+
+
+def _give_gradient(share: Share, is_clipped: bool, total: Total) -> None:
+    mean = as_dense(total, share).div_(share.ranks)
+    scale = (1.0 if is_clipped else share.clipping(mean, share.settings["clip_norm"])) / share.unit
+    grad = (mean if scale == 1 else mean.mul_(scale)).view(share.weight.shape)
+    if (grad.dtype, grad.stride()) != (share.weight.dtype, share.weight.stride()):  # Fused optimizers count on this.
+        grad = torch.empty_like(share.weight).copy_(grad)
+    share.parameter.grad = None
+    share.parameter.grad = (
+        grad.to_sparse(1)
+        if share.sparse_entries is not None and not hasattr(share.parameter, "sbp")
+        else share.like_parameter(grad)
+    )

@@ -1,0 +1,134 @@
+"""Momentum SGD with Deep Gradient Compression. docs/compression.md has the formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.core.compression import MIN_NUMEL, SPARSITY, check_count
+from shardplan.core.errors import ShardplanError
+from shardplan.core.files import check_names
+from shardplan.dgc.exchange import Exchange, Pairs, Total, as_dense, summed
+from shardplan.dgc.optimizer import CompressingOptimizer, check_amount, send_compressed, send_whole
+from shardplan.dgc.shares import Share
+from shardplan.kernels.compress.reference import Operands, Update, decayed
+
+
+@torch.no_grad()
+def dgc_momentum(
+    param: Tensor,
+    grad: Tensor,
+    velocity: Tensor,
+    *,
+    lr: float,
+    momentum: float,
+    step: int,
+    rampup_begin_step: int,
+    ranks: int,
+    nesterov: bool = False,
+) -> None:
+    """Update `param` and `velocity` in place, from `grad`, the sum of the gradients of `ranks` ranks.
+
+    Before `rampup_begin_step` this is momentum SGD on their mean. From then on it is plain SGD, as compression has
+    applied the momentum already.
+    """
+    check_count("ranks", ranks, 1)
+    for name, x in (("param", param), ("grad", grad), ("velocity", velocity)):
+        if not isinstance(x, Tensor) or x.layout != torch.strided or not x.is_floating_point():
+            raise ShardplanError(f"{name} must be a dense tensor of floats. Make a sparse one dense with to_dense().")
+        if (x.shape, x.device) != (param.shape, param.device):
+            raise ShardplanError(
+                f"{name} is {tuple(x.shape)} on {x.device}, but param is {tuple(param.shape)} on {param.device}. "
+                "Match them."
+            )
+    if step < rampup_begin_step:
+        velocity.mul_(momentum).add_(grad, alpha=1 / ranks)
+        param.add_(velocity, alpha=-lr * (momentum if nesterov else 1))
+    if step >= rampup_begin_step or nesterov:
+        param.add_(grad, alpha=-lr / ranks)
+
+
+class DGCMomentum(CompressingOptimizer):
+    """Momentum SGD that exchanges only the largest entries of each gradient, and keeps the rest for later.
+
+    On a plain model, each rank computes the gradient of its own rows, and `step` averages them. It also serves DDP,
+    after `attach`, and a model from `parallelize(..., compression=...)`.
+
+    Compression starts at step `rampup_begin_step`, and goes through the list `sparsity` in `rampup_step` steps.
+    Tensors under `min_numel` entries, and sparse gradients, take ordinary momentum. `clip_norm` bounds the norm of each
+    tensor's gradient. `decay` is "l2" or "l1". If any rank has a gradient that is not finite, all skip the step.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        momentum: float = 0.9,
+        *,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+        decay: str = "l2",
+        rampup_begin_step: int = 0,
+        rampup_step: int = 1,
+        sparsity: float | Sequence[float] = (SPARSITY,),
+        clip_norm: float | None = None,
+        min_numel: int = MIN_NUMEL,
+    ) -> None:
+        sgd = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay, "decay": decay}
+        schedule = {"rampup_begin_step": rampup_begin_step, "rampup_step": rampup_step, "sparsity": sparsity}
+        super().__init__(params, {**sgd, **schedule, "clip_norm": clip_norm, "min_numel": min_numel})
+
+    def _check(self, group: dict[str, Any]) -> None:
+        super()._check(group)
+        check_names([str(group["decay"])], ("l2", "l1"), "decay")
+        for name in ("lr", "momentum", "weight_decay"):
+            check_amount(name, group[name])
+
+    def _update(self, shares: list[Share], exchange: Exchange) -> None:
+        for share in shares:
+            assert share.grad is not None
+            settings, weight = share.settings, share.weight
+            if weight.dtype != share.dtype:
+                weight = share.stored("master", like_weight=True).view(weight.shape)
+            decay, lr = float(settings["weight_decay"]) * share.unit, float(settings["lr"]) / share.unit
+            update = Update(
+                float(settings["momentum"]), bool(settings["nesterov"]), 1.0, decay, settings["decay"] == "l1"
+            )
+            if share.is_compressed:
+                state = share.stored("momentum_buffer"), share.stored("residual")
+                operands = Operands(share.grad, weight.contiguous().view(-1) if decay else None, *state)
+                send_compressed(share, operands, update, exchange, partial(_plain_step, share, weight, lr))
+            else:
+                send_whole(share, share.grad, exchange, partial(_momentum_step, share, weight, lr, update))
+        exchange.run()
+
+
+def _plain_step(share: Share, weight: Tensor, lr: float, total: Total) -> None:
+    if isinstance(total, Pairs):
+        total.add_to(weight, -lr / share.ranks)
+    else:
+        weight.add_(total.view(weight.shape), alpha=-lr / share.ranks)
+    if weight is not share.weight and isinstance(total, Pairs) and share.weight.is_contiguous():
+        positions = total.positions.flatten().long()
+        share.weight.view(-1)[positions] = weight.view(-1)[positions].to(share.weight.dtype)
+    elif weight is not share.weight:
+        share.weight.copy_(weight)
+    share.changed()
+
+
+def _momentum_step(share: Share, weight: Tensor, lr: float, update: Update, total: Total) -> None:
+    mean, velocity = as_dense(total, share).div_(share.ranks).view(weight.shape), share.stored("momentum_buffer")
+    grad = decayed(mean, weight, update._replace(scale=share.clipping(mean, share.settings["clip_norm"])))
+    if "residual" in share.state:  # It was compressed before, as under another plan. What was held back is due now.
+        summed(velocity, share.groups).div_(share.ranks)
+        _plain_step(share, weight, lr, summed(share.stored("residual"), share.groups))
+        del share.state["residual"]
+    numbers: Any = {"lr": lr, "momentum": update.momentum, "nesterov": update.nesterov}
+    dgc_momentum(weight, grad, velocity.view(weight.shape), step=0, rampup_begin_step=1, ranks=1, **numbers)
+    if weight is not share.weight:
+        share.weight.copy_(weight)
+    share.changed()

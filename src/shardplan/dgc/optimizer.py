@@ -1,0 +1,186 @@
+"""What the compressing optimizers share: their settings, and a step that all ranks take or all skip."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardplan.comm import world
+from shardplan.comm.agreement import digest, failing_together, require_same
+from shardplan.core.compression import check_count, check_sparsity, entries_sent
+from shardplan.core.errors import ShardplanError
+from shardplan.dgc.exchange import Exchange, Receiver
+from shardplan.dgc.shares import Share
+from shardplan.kernels.compress.op import compress
+from shardplan.kernels.compress.reference import Operands, Update
+from shardplan.tensor.global_tensor import GlobalTensor
+
+_SAME = "Every rank must give the optimizer the same parameters and settings, and a scheduler the same numbers."
+_ABSENT, _DENSE = -2, -1
+
+
+def check_amount(name: str, value: Any) -> None:
+    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) < math.inf:
+        raise ShardplanError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+
+
+class CompressingOptimizer(torch.optim.Optimizer):
+    """It does the exchange of gradients itself. Every rank must build it, and call each `step`."""
+
+    own_state = ("momentum_buffer", "residual")
+    """Keys of the state that differs between ranks, and of which a checkpoint keeps at least the mean."""
+    bytes_sent = 0
+    """What this rank put into the last step's exchange of gradients."""
+    total_bytes_sent = 0
+    compression_ratio = 1.0
+    """How many times more that would have been without compression."""
+    skipped_steps = 0
+    """Steps in which some rank had a gradient that was not finite."""
+    # A GradScaler then leaves unscaling and skipping to `step`. Or else a rank might skip alone.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
+        self._joined = False
+        with failing_together(type(self).__name__):
+            super().__init__(params, {**defaults, "steps_taken": 0})
+        self._join(self.param_groups)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_joined": True, **state})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not self._joined:
+            self._add_checked(param_group)
+            return
+        count = len(self.param_groups)
+        try:
+            with failing_together("add_param_group"):
+                self._add_checked(param_group)
+            self._join([param_group])
+        except ShardplanError:
+            del self.param_groups[count:]
+            raise
+
+    def _add_checked(self, group: dict[str, Any]) -> None:
+        super().add_param_group(group)
+        self._check(group)
+
+    def _check(self, group: dict[str, Any]) -> None:
+        group["sparsity"] = check_sparsity(group["sparsity"])
+        for name, least in (("rampup_begin_step", 0), ("rampup_step", 1), ("min_numel", 0)):
+            check_count(name, group[name], least)
+        if group["clip_norm"] is not None:
+            check_amount("clip_norm", group["clip_norm"])
+        for p in group["params"]:
+            if not p.is_floating_point() or p.numel() >= 1 << 31:
+                raise ShardplanError(
+                    f"A parameter of {tuple(p.shape)} {p.dtype} can't be compressed: it must be real, and have under "
+                    "2^31 entries. Give it to another optimizer."
+                )
+
+    def _settings(self) -> dict[str, object]:
+        plain = [{k: v.tolist() if isinstance(v, Tensor) else v for k, v in g.items()} for g in self.param_groups]
+        return {
+            f"{k} of group {i}": v
+            for i, g in enumerate(plain)
+            for k, v in g.items()
+            if k in self.defaults and not callable(v)
+        }
+
+    def _join(self, groups: Sequence[dict[str, Any]]) -> None:
+        """As DDP does, this gives every rank the first one's weights."""
+        parameters = [p for group in groups for p in group["params"]]
+        shapes = {f"parameter {i}": (tuple(p.shape), p.dtype, p.device.type) for i, p in enumerate(parameters)}
+        require_same({"the optimizer": type(self).__name__, **self._settings(), **shapes}, _SAME)
+        for p in parameters if world.size() > 1 else ():
+            if not isinstance(p, GlobalTensor) and not p.is_meta:
+                world.everyone(p.device).broadcast(values := p.data.contiguous(), "a broadcast of the weights")
+                p.data.copy_(values)
+        self._joined = True
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        shares = [Share(p, group, self.state[p]) for group in self.param_groups for p in group["params"]]
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            for share in shares:
+                share.grad = share.grad if share.grad is None else share.grad / float(scale)
+        exchange, agreed = Exchange(), self._agree(shares)
+        if agreed is None:
+            self.skipped_steps += 1
+        else:
+            self._update(agreed, exchange)
+            for group in self.param_groups:
+                group["steps_taken"] += 1
+        self.bytes_sent, self.total_bytes_sent = exchange.bytes, self.total_bytes_sent + exchange.bytes
+        self.compression_ratio = exchange.dense_bytes / exchange.bytes if exchange.bytes else 1.0
+        return loss
+
+    def _agree(self, shares: list[Share]) -> list[Share] | None:
+        """The shares that have a gradient on some rank, or None if one of those is not finite."""
+        finite = all(_is_finite(share.grad) for share in shares if share.grad is not None)
+        kinds = [
+            _ABSENT if s.grad is None else _DENSE if s.sparse_entries is None else s.sparse_entries for s in shares
+        ]
+        rows = require_same(
+            {"the call": "an optimizer's step", **self._settings()}, _SAME, (finite, digest(repr(kinds)), 0)
+        )
+        if not all(row[0] for row in rows):
+            return None
+        if len({row[1] for row in rows}) > 1:
+            kinds = [
+                max(each) for each in zip(*world.everyone().numbers(kinds, "which gradients there are"), strict=True)
+            ]
+        for share, kind in zip(shares, kinds, strict=True):
+            if kind != _ABSENT and share.grad is None:
+                share.grad = share.weight.new_zeros(share.weight.numel(), dtype=share.dtype)
+            share.sparse_entries = kind if kind >= 0 else None
+        return [share for share in shares if share.grad is not None]
+
+    def _update(self, shares: list[Share], exchange: Exchange) -> None:
+        raise NotImplementedError
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(dict(state_dict))
+        self._take_over(state_dict, (*self.own_state, "master"))
+
+    def _take_over(self, state_dict: Mapping[str, Any], keys: Sequence[str]) -> None:
+        """torch would round the state of a half-precision parameter to the parameter's dtype."""
+        numbers = (number for group in state_dict["param_groups"] for number in group["params"])
+        for number, p in zip(numbers, (p for group in self.param_groups for p in group["params"]), strict=True):
+            for key, x in state_dict["state"].get(number, {}).items():
+                if key in keys:
+                    self.state[p][key] = x.to(p.device, torch.promote_types(p.dtype, torch.float32))
+
+
+def _is_finite(grad: Tensor) -> bool:
+    """A sum takes one pass, but may overflow by itself."""
+    return math.isfinite(grad.sum()) or bool(grad.isfinite().all())
+
+
+def send_compressed(share: Share, operands: Operands, update: Update, exchange: Exchange, receive: Receiver) -> None:
+    settings, steps = share.settings, share.settings["sparsity"]
+    stage = (settings["steps_taken"] - settings["rampup_begin_step"]) * len(steps) // settings["rampup_step"]
+    limit = None if settings["clip_norm"] is None else settings["clip_norm"] * math.sqrt(share.ranks)
+    k = entries_sent(len(operands.grad), steps[min(stage, len(steps) - 1)])
+    exchange.send_pairs(
+        share, *compress(operands, update._replace(scale=share.clipping(operands.grad, limit)), k), receive
+    )
+
+
+def send_whole(share: Share, grad: Tensor, exchange: Exchange, receive: Receiver) -> None:
+    """Without loss. A sparse gradient travels as pairs, filled up with zeros to the longest rank's number."""
+    if share.sparse_entries is None or not share.groups or hasattr(share.parameter, "sbp"):
+        exchange.send(share, grad, receive)
+        return
+    positions = grad.nonzero()[:, 0]
+    padding = (0, max(share.sparse_entries, 1) - len(positions))
+    exchange.send_pairs(share, F.pad(positions, padding), F.pad(grad[positions], padding), receive)

@@ -1,0 +1,108 @@
+"""This rank's share of a parameter and of its gradient, whether the model is plain or parallelized."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.comm import world
+from shardplan.comm.group import Group
+from shardplan.core.sbp import Layout, P, S
+from shardplan.tensor.aliasing import written
+from shardplan.tensor.form import dense_form
+from shardplan.tensor.global_tensor import GlobalTensor, gather, gradient_layout, shard_of, wrap
+
+
+class Share:
+    """On a plain model, the ranks' gradients have the true one as their mean. Those of a plan have it as their sum.
+
+    So a plan's are `unit` = 1/N times as large. Its state is kept in that unit too, and is an ordinary P tensor.
+    """
+
+    def __init__(self, parameter: Tensor, settings: dict[str, Any], state: dict[str, Any]) -> None:
+        self.parameter, self.settings, self.state = parameter, settings, state
+        self.dtype = torch.promote_types(parameter.dtype, torch.float32)
+        self._mesh = parameter.mesh if isinstance(parameter, GlobalTensor) else None
+        self.groups: tuple[Group, ...]
+        """Those over which the gradient is yet to be summed."""
+        if isinstance(parameter, GlobalTensor):
+            self.weight, self._layout = parameter._local, gradient_layout(parameter)
+            self.groups, self._splitting = (
+                self._groups_where(lambda x: x is P),
+                self._groups_where(lambda x: type(x) is S),
+            )
+        else:
+            self.weight, self._splitting = parameter.detach(), ()
+            self.groups = (world.everyone(parameter.device),) if world.size() > 1 else ()
+        self.ranks = math.prod(group.size for group in self.groups)
+        self.unit = 1 / self.ranks if self._mesh else 1.0
+        self.grad = self._own_gradient()
+        """Flat, in `dtype`. It may be the parameter's own."""
+        self.sparse_entries: int | None = None
+        """For a sparse gradient: how many entries are not 0, on the rank with the most."""
+        if self.grad is not None and parameter.grad is not None and parameter.grad.layout != torch.strided:
+            self.sparse_entries = int(self.grad.count_nonzero())
+
+    def _groups_where(self, test: Any) -> tuple[Group, ...]:
+        assert self._mesh is not None
+        axes = [axis for axis, sbp in enumerate(self._layout) if test(sbp) and self._mesh.shape[axis] > 1]
+        return tuple(world.group(self._mesh, axis, self.weight.device) for axis in axes)
+
+    def _own_gradient(self) -> Tensor | None:
+        if (grad := self.parameter.grad) is None:
+            return None
+        grad = grad if grad.layout == torch.strided else grad.to_dense()
+        return (
+            (shard_of(grad, self._layout, self._mesh) if self._mesh else gather(grad))
+            .to(self.dtype)
+            .contiguous()
+            .view(-1)
+        )
+
+    @property
+    def is_compressed(self) -> bool:
+        """In this step."""
+        started = self.settings["steps_taken"] >= self.settings["rampup_begin_step"]
+        large = self.parameter.numel() >= self.settings["min_numel"] and self.weight.numel() > 0
+        return started and large and self.sparse_entries is None and (self._mesh is None or self.ranks > 1)
+
+    def stored(self, key: str, like_weight: bool = False) -> Tensor:
+        """This rank's state under `key`, flat. At first it is 0, or with `like_weight`, a copy of the weight."""
+        layout = getattr(self.parameter, "sbp", ()) if like_weight or not self._mesh else self._layout
+        if (held := self.state.get(key)) is None:
+            local = self.weight.new_zeros(self.weight.shape, dtype=self.dtype)
+            local = local.copy_(self.weight) if like_weight else local
+        elif self._mesh is None:
+            local = gather(held).contiguous()
+        elif isinstance(held, GlobalTensor) and held.sbp == layout:
+            local = held._local.contiguous()
+        else:  # Loaded from elsewhere. Each rank takes an equal term.
+            local = shard_of(held, self.parameter.sbp, self._mesh).contiguous() * (1 if like_weight else self.unit)  # type: ignore[attr-defined]
+        if local is not getattr(held, "_local", held):
+            self.state[key] = self.like_parameter(local, layout)
+        return local.view(-1)
+
+    def like_parameter(self, local: Tensor, layout: Layout | None = None) -> Tensor:
+        if not isinstance(self.parameter, GlobalTensor):
+            return local
+        return wrap(local, dense_form(self.parameter.shape, local, self.parameter.mesh, layout or self.parameter.sbp))
+
+    def clipping(self, grad: Tensor, limit: float | None) -> float:
+        """The factor that brings the whole tensor, of which `grad` is a shard, down to a norm of `limit`."""
+        if limit is None:
+            return 1.0
+        norm = torch.linalg.vector_norm(grad)
+        if not norm.isfinite():  # The squares overflow.
+            norm = torch.linalg.vector_norm(grad, dtype=torch.float64)
+        for group in self._splitting:
+            norm = torch.linalg.vector_norm(group.stack(norm.double(), "a gradient's norm"))
+        return min(1.0, limit * self.unit / float(norm)) if norm else 1.0
+
+    def changed(self) -> None:
+        """To be called after a change to `weight`."""
+        if isinstance(self.parameter, GlobalTensor):
+            written(self.parameter)
+            torch.autograd.graph.increment_version(self.parameter)
