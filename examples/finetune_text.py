@@ -1,6 +1,7 @@
 """Fine-tune distilgpt2 on Python's language reference. Run it with torchrun, or with python for one rank.
 
-It is an ordinary one-process script but for `shardplan.parallelize`, and for printing on rank 0 alone.
+It is an ordinary one-process script but for `shardplan.parallelize`, and for printing on rank 0 alone. With
+--checkpoint it goes on from its last save, so `torchrun --max-restarts 3` survives a lost rank.
 """
 
 import argparse
@@ -51,6 +52,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch-size", type=int, default=4, help="rows in the global batch")
     parser.add_argument("--length", type=int, default=64, help="tokens in a row")
+    parser.add_argument("--checkpoint", help="a folder to save to, and to resume from if it exists")
+    parser.add_argument("--save-every", type=int, default=10, help="steps")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     if not FIRST_RANK:
@@ -66,13 +69,16 @@ def main() -> None:
     model.config.use_cache = False
 
     example = training[: options.batch_size]
-    model = shardplan.parallelize(model, {"input_ids": example, "labels": example})
+    saved = options.checkpoint if options.checkpoint and os.path.isfile(f"{options.checkpoint}/manifest.json") else None
+    same_ranks = saved and shardplan.Plan.load(saved).mesh.size == int(os.environ.get("WORLD_SIZE", 1))
+    model = shardplan.parallelize(model, {"input_ids": example, "labels": example}, plan=saved if same_ranks else None)
     say(f"{shardplan.plan_of(model)}\n")
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
-    say(f"step {0:4}: held-out loss {held_out_loss(model, held_out, options.batch_size):.3f}")
+    done = shardplan.load(saved, model=model, optimizer=optimizer)["step"] if saved else 0
+    say(f"step {done:4}: held-out loss {held_out_loss(model, held_out, options.batch_size):.3f}")
     seconds = 0.0
-    for step in (bar := tqdm(range(1, options.steps + 1), desc="training", unit="step", disable=not FIRST_RANK)):
+    for step in (bar := tqdm(range(done + 1, options.steps + 1), desc="training", unit="step", disable=not FIRST_RANK)):
         ids = training[torch.randint(len(training), (options.batch_size,))]
         start = time.perf_counter()
         loss = model(input_ids=ids, labels=ids).loss
@@ -81,9 +87,11 @@ def main() -> None:
         optimizer.zero_grad()
         bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         seconds += time.perf_counter() - start
+        if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
+            shardplan.save(options.checkpoint, model=model, optimizer=optimizer, step=step)
         if step % 10 == 0 or step == options.steps:
             measured = held_out_loss(model, held_out, options.batch_size)
-            say(f"step {step:4}: held-out loss {measured:.3f}, {step * ids.numel() / seconds:.0f} tokens/s")
+            say(f"step {step:4}: held-out loss {measured:.3f}, {(step - done) * ids.numel() / seconds:.0f} tokens/s")
 
 
 if __name__ == "__main__":

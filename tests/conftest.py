@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--all-ops", action="store_true", help="sweep all of PyTorch's OpInfo ops, not a seeded part")
+    parser.addoption("--kills", type=int, default=6, help="how often to kill a save at a random time")
 
 
 def pytest_collection_finish():

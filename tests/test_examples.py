@@ -22,12 +22,26 @@ def torchrun(*arguments):
     return done
 
 
-def test_without_the_model_the_text_example_trains_a_small_one():
-    done = torchrun("examples/finetune_text.py", "--model=no-such/model", "--steps=20")
+DYING_ONCE = """
+import os, runpy, shardplan
+save = shardplan.save
+def save_and_die(*args, **objects):
+    save(*args, **objects)
+    if (os.environ["RANK"], objects["step"]) == ("1", 10):
+        os.kill(os.getpid(), 9)
+shardplan.save = save_and_die
+runpy.run_path("examples/finetune_text.py", run_name="__main__")
+"""
+
+
+def test_the_text_example_trains_a_small_model_and_resumes_after_a_kill(tmp_path):
+    (tmp_path / "dying.py").write_text(DYING_ONCE)
+    arguments = "--model=no-such/model", "--steps=20", "--batch-size=8", "--length=32", f"--checkpoint={tmp_path}/run"
+    done = torchrun("--max-restarts=1", tmp_path / "dying.py", *arguments)
     assert re.search("Could not load no-such/model.*from scratch.*Plan for Mesh.*tokens/s", done.stdout, re.DOTALL)
-    assert "20/20" in done.stderr
-    first, second, third = map(float, re.findall(r"held-out loss ([\d.]+)", done.stdout))
-    assert first > second > third
+    assert "10/10" in done.stderr
+    losses = {int(step): float(loss) for step, loss in re.findall(r"step +(\d+): held-out loss ([\d.]+)", done.stdout)}
+    assert losses[0] > losses[10] > losses[20]
 
 
 def test_the_image_example_learns_the_digits():

@@ -13,7 +13,7 @@ from torch import nn
 
 import shardplan as sp
 from shardplan import S
-from shardplan.api import weights
+from shardplan.checkpoint import pieces
 
 SETTINGS = {"machine": SLOW_CORES, "strategy": "tensor", "device": "cpu"}
 
@@ -25,9 +25,9 @@ def on_meta(plain, kind=None):
 
 def load(name, folder, **settings):
     plain, batch = models.MODELS[name]()
-    weights._BYTES_AT_ONCE, usual = 256, weights._BYTES_AT_ONCE
+    pieces._BYTES_AT_ONCE, usual = 256, pieces._BYTES_AT_ONCE
     model = sp.parallelize(on_meta(plain), batch, weights=folder, **SETTINGS, **settings)
-    weights._BYTES_AT_ONCE = usual
+    pieces._BYTES_AT_ONCE = usual
     assert_same_state(model, plain, tolerance=0)
     assert_same_step(model, plain, batch)
 

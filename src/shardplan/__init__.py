@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from shardplan.api.parallelize import parallelize
     from shardplan.api.planning import plan, plan_of
     from shardplan.api.verify import verify
+    from shardplan.checkpoint.loading import load
+    from shardplan.checkpoint.saving import save
+    from shardplan.checkpoint.whole import full_state_dict
     from shardplan.core.config import Config
     from shardplan.core.errors import NoPlanFits, ShardplanError, ShardplanWarning
     from shardplan.core.machine import Machine
@@ -48,7 +51,9 @@ __all__ = [
     "from_dtensor",
     "from_local",
     "full",
+    "full_state_dict",
     "gather",
+    "load",
     "moe",
     "number_count",
     "ones",
@@ -59,6 +64,7 @@ __all__ = [
     "randn",
     "rule",
     "sample",
+    "save",
     "to_dtensor",
     "verify",
     "zeros",
@@ -69,6 +75,9 @@ _HOMES = {
     "api.parallelize": "parallelize",
     "api.planning": "plan plan_of",
     "api.verify": "verify",
+    "checkpoint.loading": "load",
+    "checkpoint.saving": "save",
+    "checkpoint.whole": "full_state_dict",
     "core.config": "Config",
     "core.errors": "NoPlanFits ShardplanError ShardplanWarning",
     "core.machine": "Machine",

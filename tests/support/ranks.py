@@ -17,7 +17,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "shardplan", "support.preload"])
-_SECONDS_AFTER_A_FAILURE = 1
 
 
 def _serve(rank, size, store, connection, environment):
@@ -42,8 +41,9 @@ def _serve(rank, size, store, connection, environment):
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, patience=1):
+        """After one rank has failed, the others get `patience` seconds."""
+        self.size, self._patience = size, patience
         self._workers = []
 
     def _start(self):
@@ -79,7 +79,7 @@ class Ranks:
                     passed, results[rank] = False, "the process died"
                 if not passed:
                     failures.append(f"rank {rank}: {results[rank]}")
-                    deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
+                    deadline = min(deadline, time.monotonic() + self._patience)
         if failures or waiting:
             self.close()
             raise AssertionError(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardplan._torch import autograd, modules
 from shardplan.api.sharding import replace_parameter
-from shardplan.api.weights import Weights
+from shardplan.checkpoint.weights import Weights
 from shardplan.comm import world
 from shardplan.comm.agreement import failing_together
 from shardplan.core.errors import ShardplanError, ShardplanWarning

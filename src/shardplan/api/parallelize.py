@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
@@ -19,8 +20,9 @@ from shardplan.api.forward import ParallelForward, plain_forward
 from shardplan.api.local_inputs import Padding, check_inputs, join_batches
 from shardplan.api.materialize import match_weights, materialize
 from shardplan.api.sharding import shard_model
-from shardplan.api.weights import Weights
 from shardplan.calibrate import measure
+from shardplan.checkpoint.weights import Weights
+from shardplan.checkpoint.whole import save_pretrained
 from shardplan.comm import buffers, world
 from shardplan.comm.agreement import failing_together, from_first, require_same
 from shardplan.core.config import Config, config_from
@@ -62,8 +64,9 @@ def parallelize(
     reads its part. A model on the meta device that gets no weights runs its own initialisation, sharded. `device`
     defaults to the model's, or for a meta model to this rank's GPU, else the CPU.
 
-    Without `mesh`, the planner chooses its shape. A `plan`, or the path of one, skips the search. The other keywords
-    are the settings of `Config`. On bad input every rank raises the same error, and the model stays as it was.
+    Without `mesh`, the planner chooses its shape. A `plan`, or the path of one or of a checkpoint, skips the
+    search. The other keywords are the settings of `Config`. On bad input every rank raises the same error, and the
+    model stays as it was.
     """
     imports = 0 if compiler_is_imported() else _COMPILER_BYTES
     with _progress() as begin, contextlib.ExitStack() as stack:
@@ -107,6 +110,8 @@ def parallelize(
         materialize(model, chosen, device, stored, keys)
         shard_model(model, chosen, device)
         model.forward = forward = ParallelForward(model, model.forward, chosen, device, padding)
+        if hasattr(type(model), "save_pretrained"):
+            vars(model)["save_pretrained"] = functools.partial(save_pretrained, model)
         if request is not None and captured is not None:
             forward.remember(request, captured)
     return model

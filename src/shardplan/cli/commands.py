@@ -17,7 +17,7 @@ from shardplan.core.plan_file import plan_to_json
 from shardplan.core.sbp import parse_layout
 
 app = typer.Typer(
-    help="Plan parallel training with no devices and no weights.",
+    help="Plan parallel training with no devices and no weights, and export its checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -94,10 +94,24 @@ def calibrate(
 
 @app.command()
 def report(
-    path: Annotated[Path, typer.Argument(help="A saved plan.")], html: Html = None, as_json: AsJson = False
+    path: Annotated[Path, typer.Argument(help="A saved plan, or a checkpoint.")],
+    html: Html = None,
+    as_json: AsJson = False,
 ) -> None:
     """Show a saved plan."""
     _report(Plan.load(path), html, as_json)
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A folder that shardplan.save wrote.")],
+    out: Annotated[Path, typer.Argument(help="A .safetensors file, or a folder for model.safetensors.")],
+    name: Annotated[str | None, typer.Option("--object", help="Which model, if it holds several.")] = None,
+) -> None:
+    """Write a checkpoint's model as ordinary safetensors, one tensor at a time."""
+    from shardplan.checkpoint import whole
+
+    console().print(f"Wrote {whole.export(checkpoint, out, name)}", markup=False, soft_wrap=True)
 
 
 def _report(found: Plan, html: Path | None, as_json: bool) -> None:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardplan.comm.group import Group
+from shardplan.comm.rendezvous import fresh_store
 from shardplan.comm.watchdog import Watchdog
 from shardplan.core.config import Config
 from shardplan.core.errors import ShardplanError
@@ -65,7 +66,8 @@ def start(device: torch.device) -> None:
     if size() > 1 and not dist.is_initialized():
         # The script's own collectives get longer, so that the error that names the cause comes first.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=2 * _timeout))
+        limit = timedelta(seconds=2 * _timeout)
+        dist.init_process_group(backend, timeout=limit, store=fresh_store(limit), rank=rank(), world_size=size())
         atexit.register(_stop)
 
 

@@ -15,6 +15,8 @@ from shardplan.core.units import size_text
 
 PathLike = str | os.PathLike[str]
 VERSION = 1
+MANIFEST = "manifest.json"
+"""Of a checkpoint."""
 MOST_BYTES = 1 << 26
 
 
@@ -56,7 +58,8 @@ def without_header(fields: Mapping[str, Any], kind: str) -> dict[str, Any]:
         raise ShardplanError(f"The field 'format' is {found!r}, not 'shardplan {kind}'. Pass a saved {kind}.")
     if (version := rest.pop("version", VERSION)) not in (VERSION, str(VERSION)):
         raise ShardplanError(
-            f"The field 'version' is {version!r}, but this release reads {VERSION}. Upgrade Shardplan."
+            f"The field 'version' is {version!r}, but this release reads {VERSION}. Upgrade Shardplan to open a newer "
+            "format."
         )
     return rest
 

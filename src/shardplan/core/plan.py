@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,10 +92,12 @@ class Plan:
 
     @staticmethod
     def load(path: files.PathLike) -> Plan:
-        from shardplan.core.plan_file import plan_from_json
+        """Read what `save` wrote; or from the folder of a checkpoint, the plan of its first parallelized model."""
+        from shardplan.core.plan_file import plan_from_json, plan_in_manifest
 
-        with files.reading(path) as data:
-            return plan_from_json(data)
+        manifest = os.path.join(os.path.expanduser(path), files.MANIFEST)
+        with files.reading(manifest if (in_checkpoint := os.path.isfile(manifest)) else path) as data:
+            return plan_from_json(plan_in_manifest(data) if in_checkpoint else data)
 
     def to_html(self, path: files.PathLike) -> None:
         """Write one page, which needs no network, with the layouts, the time, the memory and the comparison."""

@@ -87,9 +87,9 @@ _READERS: dict[str, Reader] = {
 }
 
 
-def plan_to_json(plan: Plan) -> dict[str, Any]:
+def plan_to_json(plan: Plan, compared: bool = True) -> dict[str, Any]:
     parameters = {name: {"shape": plan.shapes[name], "layout": layout_text(x)} for name, x in plan.layouts.items()}
-    head = {"mesh": plan.mesh.shape, "step_time": plan.step_time, "comparison": plan.comparison()}
+    head = {"mesh": plan.mesh.shape, "step_time": plan.step_time, "comparison": plan.comparison() if compared else {}}
     rest = {"machine": plan.machine.to_json(), **{name: getattr(plan, name) for name in _READERS}}
     return files.with_header({**head, "parameters": parameters, **rest}, "plan")
 
@@ -129,3 +129,11 @@ def plan_from_json(data: Mapping[str, Any]) -> Plan:
         _comparison=_at("comparison", _table(_pair(_number, _count)), given.get("comparison", {})),
         **{"strategy": "auto", **rest},
     )
+
+
+def plan_in_manifest(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    objects = _at("objects", _table(_object), files.without_header(data, "checkpoint").get("objects"))
+    plans = [each["plan"] for each in objects.values() if "plan" in each]
+    if not plans:
+        raise ShardplanError("This checkpoint holds no plan: its model was not parallelized. Leave out plan=.")
+    return _at("plan", _object, plans[0])

@@ -132,11 +132,14 @@ class GlobalTensor(Tensor):
         memo[id(self)] = copy
         return copy
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def _refuse_storing(self, *args: Any) -> NoReturn:
         raise ShardplanError(
-            "A GlobalTensor can't be pickled: this rank may hold only a part of it. On every rank, gather it first, "
-            "as in {name: shardplan.gather(x) for name, x in model.state_dict().items()}; then save that on one."
+            "A GlobalTensor can't be pickled, or stored by torch.distributed.checkpoint: this rank may hold only a "
+            "part of it. On every rank, call shardplan.save(path, model=model) and shardplan.load; or gather it "
+            "first, with shardplan.full_state_dict(model) or shardplan.gather(x), and save that on one."
         )
+
+    __reduce_ex__ = __create_write_items__ = __create_chunk_list__ = __get_tensor_shard__ = _refuse_storing
 
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad

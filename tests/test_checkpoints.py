@@ -1,0 +1,245 @@
+"""Checkpoints resume a run, under any plan, and turn into ordinary files."""
+
+import collections
+import copy
+import json
+import math
+import pickle
+import random
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from support import models
+from support.compare import assert_near, pair, rank, whole_mesh
+from support.runs import Run
+from support.shards import scatter
+from torch import nn
+
+import shardplan as sp
+from shardplan import B, P, S, dgc
+
+STORED = Path(__file__).parent / "stored"
+
+
+def resume_exactly(path, kind, parallel):
+    if not parallel:
+        torch.manual_seed(rank())
+    unbroken = Run(kind, dropout=0.2, parallel=parallel).train(2)
+    sp.save(path, **unbroken.objects(), step=2)
+    unbroken.train(2)
+    torch.manual_seed(99)
+    resumed = Run(kind, dropout=0.2, parallel=parallel, **{"plan": path} if parallel else {}).train(kind == "adafactor")
+    assert sp.load(path, **resumed.objects()) == {"step": 2}
+    torch.testing.assert_close(resumed.train(2).tensors(), unbroken.tensors(), rtol=0, atol=0)
+    assert resumed.scheduler.state_dict() == unbroken.scheduler.state_dict()
+    assert not parallel or bool(sp.plan_of(resumed.model).compressed) == (kind in ("dgc", "feedback"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "parallel"), [("adamw", True), ("adafactor", True), ("dgc", True), ("dgc", False), ("feedback", True)]
+)
+def test_resuming_is_bit_identical(ranks, tmp_path, kind, parallel):
+    ranks(2).run(resume_exactly, tmp_path / "run", kind, parallel)
+
+
+def save_half_way(path, kind, parallel=True):
+    run = Run(kind, parallel=parallel).train(2)
+    before = run.tensors(), torch.get_rng_state()
+    sp.save(path, **run.objects())
+    torch.testing.assert_close((run.tensors(), torch.get_rng_state()), before, rtol=0, atol=0)
+    return before[0], run.train(2).tensors()
+
+
+def resume_elsewhere(path, kind, saved, final=None, **settings):
+    run = Run(kind, **settings)
+    sp.load(path, **run.objects())
+    torch.testing.assert_close(run.tensors(), saved, rtol=0, atol=0 if final else 1e-14)
+    run.train(2)
+    if final:
+        torch.testing.assert_close(run.tensors(), final, rtol=1e-8, atol=1e-10)
+    elif not settings.get("parallel", True):
+        assert all(x.isfinite().all() for x in run.tensors().values())
+
+
+@pytest.mark.parametrize("kind", ["adamw", "adafactor"])
+def test_resuming_on_other_ranks_matches_to_rounding(ranks, tmp_path, kind):
+    (saved, final), _ = ranks(2).run(save_half_way, tmp_path, kind)
+    resume_elsewhere(tmp_path, kind, saved, final, parallel=False)
+    ranks(3).run(resume_elsewhere, tmp_path, kind, saved, final, pins={"*.experts": S(1)})
+    if kind == "adamw":
+        ranks(4).run(
+            resume_elsewhere, tmp_path, kind, saved, final, mesh=sp.Mesh((2, 2)), pins={"*.experts": (S(0), S(2))}
+        )
+
+
+@pytest.mark.parametrize("parallel", [False, True], ids=["plain", "parallelized"])
+def test_on_other_ranks_the_residuals_keep_their_mean(ranks, tmp_path, parallel):
+    (saved, _), _ = ranks(2).run(save_half_way, tmp_path, "dgc", parallel)
+    assert any("residual" in name and x.any() for name, x in saved.items())
+    for each in (False, True):
+        ranks(3).run(resume_elsewhere, tmp_path, "dgc", saved, parallel=each)
+
+
+def no_longer_compressed(path):
+    w = nn.Parameter(torch.zeros(100))
+    optimizer, w.grad = dgc.DGCMomentum([w], 1.0, 0.0, sparsity=0.9, min_numel=0), torch.arange(100.0) + 2 * rank()
+    optimizer.step()
+    sp.save(path, w=w, optimizer=optimizer)
+    w = sp.zeros(100, mesh=whole_mesh(), sbp=S(0)).requires_grad_()
+    sp.load(path, w=w, optimizer=(optimizer := dgc.DGCMomentum([w], 1.0)))
+    w.grad = torch.zeros_like(w)
+    optimizer.step()
+    assert torch.equal(sp.gather(-w), torch.arange(100.0) + 1)
+
+
+def test_a_residual_is_applied_where_a_new_plan_does_not_compress(ranks, tmp_path):
+    ranks(2).run(no_longer_compressed, tmp_path)
+
+
+def between_layouts(path):
+    mesh, whole = sp.Mesh((2, 2)), torch.arange(12 * 10 * 3.0).view(12, 10, 3)
+    layouts = [(S(0), S(1)), (S(1, outer=2), P), (S(2), S(2)), (B, S(0, 2, 2)), (P, B)]
+    sp.save(path, **{f"x{i}": scatter(whole, each, mesh) for i, each in enumerate(layouts)})
+    assert [x.sbp for x in sp.load(path).values()] == layouts
+    for limit in (1 << 20, 100):
+        for layout in layouts:
+            targets = {f"x{i}": sp.empty(whole.shape, mesh=mesh, sbp=layout, dtype=torch.float64) for i in range(5)}
+            with mock.patch("shardplan.checkpoint.pieces._BYTES_AT_ONCE", limit):
+                sp.load(path, **targets)
+            assert all(torch.equal(sp.gather(x), whole.double()) for x in targets.values())
+    return whole
+
+
+def test_any_layout_loads_into_any_other(ranks, tmp_path):
+    whole, *_ = ranks(4).run(between_layouts, tmp_path)
+    assert all(torch.equal(x, whole) for x in sp.load(tmp_path).values())
+
+
+class WithExtraState(nn.Linear):
+    seen = None
+
+    def get_extra_state(self):
+        return {"seen": self.seen}
+
+    def set_extra_state(self, state):
+        self.seen = state["seen"]
+
+
+def test_values_and_objects_of_every_kind(tmp_path, monkeypatch):
+    values = {
+        "path": "a keyword may have this name",
+        "numbers": [7, 1 << 80, 0.1, math.inf, True, None, 1j, "naïve \ud800"],
+        "nested": {1: (2, 3), (4, "5"): {6}, "dict": collections.Counter("aab"), "tensor": b"\0\xff"},
+        "others": [torch.bfloat16, torch.Size([2]), torch.device("cpu"), Path("a/b")],
+    }
+    tensors = [
+        torch.randn(3, 5).T,
+        torch.empty(0, 2),
+        torch.tensor(True),
+        torch.randn(2, dtype=torch.complex128).conj(),
+    ]
+    tensors += [
+        torch.randn(3).bfloat16(),
+        torch.eye(3).to_sparse(),
+        torch.randn(1).expand(3),
+        torch.randn(1200, 1000)[:, 1:],
+    ]
+    model, generator, scaler = WithExtraState(2, 2), torch.Generator().manual_seed(5), torch.amp.GradScaler("cpu", 8.0)
+    model.seen = torch.ones(2)
+    sp.save(
+        tmp_path,
+        model=torch.compile(model),
+        generator=generator,
+        scaler=scaler,
+        tensors=tensors,
+        array=np.arange(3),
+        **values,
+    )
+    drawn = random.random(), np.random.rand(), torch.rand(1), torch.rand(1, generator=generator)
+
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(pickle, name, None)
+    loaded = sp.load(
+        tmp_path,
+        model=(model := WithExtraState(2, 2)),
+        generator=generator,
+        scaler=(scaler := torch.amp.GradScaler("cpu")),
+    )
+    assert drawn == (random.random(), np.random.rand(), torch.rand(1), torch.rand(1, generator=generator))
+    torch.testing.assert_close(loaded.pop("tensors"), tensors, rtol=0, atol=0)
+    assert (loaded.pop("array").tolist(), model.seen.tolist(), scaler.get_scale()) == ([0, 1, 2], [1, 1], 8.0)
+    assert loaded == values and type(loaded["nested"]["dict"]) is collections.Counter
+    (file,) = tmp_path.rglob("*.safetensors")
+    assert torch.equal(safetensors.torch.load_file(file)["model/weight"], model.weight)
+
+
+def values_by_rank(path):
+    own = {"position": rank(), "seen": torch.arange(rank() + 1), "noise": torch.full((2,), rank())}
+    sp.save(path, own=own)
+    torch.testing.assert_close(sp.load(path)["own"], own)
+
+
+def test_each_rank_gets_its_own_values_back(ranks, tmp_path):
+    ranks(2).run(values_by_rank, tmp_path)
+    with pytest.warns(sp.ShardplanWarning, match="own differed between the 2 ranks"):
+        own = sp.load(tmp_path)["own"]
+    assert (own["position"], own["seen"].tolist(), own["noise"].tolist()) == (0, [0], [0, 0])
+
+
+def to_ordinary_files(folder):
+    model, plain = pair(*models.gpt2(), strategy="tensor")
+    whole = sp.full_state_dict(model)
+    assert {type(x) for x in whole.values()} == {torch.Tensor} and whole["lm_head.weight"] is whole[
+        "transformer.wte.weight"
+    ]
+    torch.testing.assert_close(whole, plain.state_dict(), rtol=0, atol=0)
+    model.load_state_dict(new := models.gpt2()[0].state_dict())
+    copy.deepcopy(model).save_pretrained(folder / "pretrained")
+    torch.testing.assert_close(
+        transformers.GPT2LMHeadModel.from_pretrained(folder / "pretrained").state_dict(), new, rtol=0, atol=0
+    )
+    sp.save(folder / "run", model=model)
+    dcp.save(new, checkpoint_id=folder / "stock")
+    for attempt in (
+        lambda: torch.save(model.state_dict(), folder / "model.pt"),
+        lambda: dcp.save(model.state_dict(), checkpoint_id=folder / "refused"),
+        lambda: dcp.load(model.state_dict(), checkpoint_id=folder / "stock"),
+    ):
+        with pytest.raises((sp.ShardplanError, dcp.CheckpointException), match=r"shardplan\.save\(path"):
+            attempt()
+    with pytest.raises(RuntimeError):
+        safetensors.torch.save_file(model.transformer.h[0].state_dict(), folder / "refused.safetensors")
+    return new
+
+
+def test_ordinary_files_hold_the_whole_model(ranks, tmp_path):
+    state, _ = ranks(2).run(to_ordinary_files, tmp_path)
+    subprocess.run([sys.executable, "-m", "shardplan", "export", tmp_path / "run", tmp_path / "out"], check=True)
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "out/model.safetensors"), state, rtol=0, atol=0)
+    stored = json.loads((tmp_path / "run/manifest.json").read_text())["tensors"]
+    assert sum(name.startswith("model/") for name in stored) == len(state) - 1  # The tied weight, once.
+
+
+def open_version_1():
+    expected = safetensors.torch.load_file(STORED / "checkpoint-1.safetensors")
+    run = Run(
+        "dgc", parallel=dist.is_initialized(), **{"plan": STORED / "checkpoint-1"} if dist.is_initialized() else {}
+    )
+    assert sp.load(STORED / "checkpoint-1", **run.objects()) == {"step": 2, "best": (math.inf, "none")}
+    for name, x in run.tensors().items():
+        assert_near(x, expected.pop(name), name, tolerance=1e-14)
+    assert not expected and run.scheduler.last_epoch == run.optimizer.param_groups[0]["steps_taken"] == 2
+
+
+def test_a_checkpoint_of_format_version_1_opens(ranks):
+    open_version_1()
+    ranks(2).run(open_version_1)
