@@ -48,9 +48,18 @@ class Contender:
     """Runs the generator `job(*args)` on gloo ranks of one thread each. They sleep between calls of `advance`."""
 
     def __init__(
-        self, ranks: int, job: Callable[..., Iterator[Any]], *args: Any, namespaces: Sequence[str] = ()
+        self,
+        ranks: int,
+        job: Callable[..., Iterator[Any]],
+        *args: Any,
+        namespaces: Sequence[str] = (),
+        fresh: bool = False,
     ) -> None:
-        context = multiprocessing.get_context("spawn")
+        """Unless `fresh`, the ranks are forked from a process that has done the slow imports."""
+        context = multiprocessing.get_context("spawn" if fresh else "forkserver")
+        multiprocessing.set_forkserver_preload(
+            ["torch._dynamo", "transformers.modeling_utils", "torch.distributed.fsdp"]
+        )
         self._folder = tempfile.TemporaryDirectory()
         self._workers = []
         for rank in range(ranks):

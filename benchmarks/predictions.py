@@ -116,7 +116,7 @@ def grow(workload: str, settings: dict[str, Any]) -> Iterator[tuple[shardplan.Pl
 
 
 def measure_memory(workload: str, **settings: Any) -> tuple[shardplan.Plan, int]:
-    contender = Contender(2, grow, workload, settings)
+    contender = Contender(2, grow, workload, settings, fresh=True)
     plans, growths = zip(*contender.advance(), strict=True)
     contender.close()
     return plans[0], max(growths)

@@ -123,7 +123,7 @@ def main() -> None:
     options = parser.parse_args()
     print(f"On {hardware()}; bfloat16, one row of {LENGTH} tokens for each device")
     for name in [options.only] if options.only else SHAPES:
-        contender = Contender(1, plan_one, name, options.layers)
+        contender = Contender(1, plan_one, name, options.layers, fresh=True)
         for _ in range(3 if name == "8B" and not options.layers else 1):
             print(contender.advance()[0], flush=True)
         contender.close()

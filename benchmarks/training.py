@@ -1,70 +1,92 @@
-"""Step time and peak memory of Shardplan, DDP, DDP with ZeRO-1 and FSDP2, interleaved in one run.
+"""Step time and peak memory of Shardplan and its peers, interleaved in one run.
 
-All get the same global batch, the same stock AdamW and the same allocator settings.
+All get the same global batch, the same call of AdamW and the same allocator settings.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import time
 from collections.abc import Iterator
+from typing import Any
 
+import by_hand
 import torch
 import torch.distributed as dist
-from harness import Contender, hardware, peak_resident_bytes
+from harness import Contender, hardware, peak_resident_bytes, slow_link
+from torch.distributed.tensor.parallel import loss_parallel
 from workloads import WORKLOADS
 
 PEERS = ["DDP", "DDP + ZeRO-1", "FSDP2"]
-WARM_UP = 3
+ALONE = "one process"
+WARM_UP = 2
 # glibc hands large blocks back to the system at once, so that each step faults them in again. These settings stop that.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
-def train(contender: str, workload: str) -> Iterator[tuple[float, int]]:
-    """Yields each step's seconds, and the peak memory so far."""
-    model, batch, loss, example, blocks, by_hand = WORKLOADS[workload]()
+def train(contender: str, workload: str, options: argparse.Namespace) -> Iterator[Any]:
+    """Yields the names of the workload's own peers; then each step's seconds, and the peak memory so far."""
+    model, batch, loss, example, blocks, peers = WORKLOADS[workload]()
     own_rows = {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in batch.items()}
     if contender == "Shardplan":
         import shardplan
 
-        model = shardplan.parallelize(model, example)
-    elif contender in by_hand:
-        model, splits_batch = by_hand[contender]()
+        model = shardplan.parallelize(model, example, compile=options.compile)
+    elif contender in peers:
+        model, splits_batch = peers[contender]()
         batch = own_rows if splits_batch else batch
-    else:
-        batch = own_rows
-        if contender == "FSDP2":
-            from torch.distributed.fsdp import fully_shard
+    elif contender == "FSDP2":
+        from torch.distributed.fsdp import fully_shard
 
-            mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-            for module in (*blocks, model):
-                fully_shard(module, mesh=mesh)
-        else:
-            model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        batch, mesh = own_rows, dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        for module in (*blocks, model):
+            fully_shard(module, mesh=mesh)
+    elif contender != ALONE:
+        batch, model = own_rows, torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    for block in blocks if options.compile and contender != "Shardplan" else ():
+        block.compile()
+    settings = {"lr": 1e-5, **({"fused": True} if options.fused else {})}
     if contender == "DDP + ZeRO-1":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-5)
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    del blocks, by_hand
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
+    else:  # The fused form takes DTensors and plain tensors only apart.
+        kinds = dict.fromkeys(map(type, model.parameters()))
+        optimizer = torch.optim.AdamW(
+            [{"params": [p for p in model.parameters() if type(p) is k]} for k in kinds], **settings
+        )
+    names = list(peers)
+    del blocks, peers
+    yield names
     while True:
         dist.barrier()
         start = time.perf_counter()
-        loss(model, batch).backward()
+        with loss_parallel() if contender == by_hand.NAME else contextlib.nullcontext():
+            loss(model, batch).backward()
         optimizer.step()
         optimizer.zero_grad()
         yield time.perf_counter() - start, peak_resident_bytes()
 
 
-def compare(workload: str, ranks: int, steps: int) -> None:
-    with torch.device("meta"):
-        by_hand = list(WORKLOADS[workload]().by_hand)
-    contenders = {name: Contender(ranks, train, name, workload) for name in (*PEERS, *by_hand, "Shardplan")}
+def compare(workload: str, options: argparse.Namespace, namespaces: list[str]) -> None:
+    contenders: dict[str, Contender] = {}
+
+    def start(name: str) -> list[str]:
+        ranks = 1 if name == ALONE else options.ranks
+        contenders[name] = Contender(ranks, train, name, workload, options, namespaces=namespaces)
+        return contenders[name].advance()[0]
+
+    further, peers = start("Shardplan"), [each for each in PEERS if each not in options.without] * (options.ranks > 1)
+    further = further * (options.ranks > 1 and not namespaces)
+    for name in (*peers, *further, *[ALONE] * (not namespaces)):
+        start(name)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     peaks = {}
-    for _ in range(WARM_UP + steps):
+    for step in range(WARM_UP + options.steps):
         for name, contender in contenders.items():
+            if step > WARM_UP + 2 and min(times[name]) > 2.5 * max(times["Shardplan"][WARM_UP:]):
+                continue  # Three steps have shown that it is far behind.
             seconds, memory = zip(*contender.advance(), strict=True)
             times[name].append(max(seconds))
             peaks[name] = max(memory)
@@ -73,14 +95,21 @@ def compare(workload: str, ranks: int, steps: int) -> None:
     medians = {name: statistics.median(each[WARM_UP:]) for name, each in times.items()}
     print(f"\n{workload}: {WORKLOADS[workload].__doc__}")
     for name, each in times.items():
-        low, _, high = statistics.quantiles(each[WARM_UP:])
-        spread = f"(quartiles {low * 1e3:.0f} to {high * 1e3:.0f})"
-        print(f"  {name:24}{medians[name] * 1e3:7.0f} ms  {spread:26}{peaks[name] / 2**20:7.0f} MiB")
-    best = min(PEERS, key=medians.__getitem__)
-    speed, memory = medians[best] / medians["Shardplan"], peaks["Shardplan"] / peaks["DDP"]
-    print(f"  speed {speed:.2f}× the best peer ({best}); peak memory {memory:.2f}× DDP's", flush=True)
-    for name in by_hand:
-        print(f"  speed {medians[name] / medians['Shardplan']:.2f}× {name}")
+        spread = f"(from {min(each[WARM_UP:]) * 1e3:.0f} to {max(each[WARM_UP:]) * 1e3:.0f}; first {each[0]:.1f} s)"
+        print(f"  {name:24}{medians[name] * 1e3:7.0f} ms  {spread:36}{peaks[name] / 2**20:7.0f} MiB")
+    speed = {name: median / medians["Shardplan"] for name, median in medians.items()}
+    if peers:
+        best = min(peers, key=speed.__getitem__)
+        print(
+            f"  speed {speed[best]:.2f}× the best peer ({best}); memory {peaks['Shardplan'] / peaks[peers[0]]:.2f}× "
+            f"{peers[0]}'s"
+        )
+    for name in further:
+        print(f"  speed {speed[name]:.2f}× {name}")
+    if ALONE in speed:
+        print(
+            f"  {speed[ALONE] / options.ranks:.0%} of the limit, which is one process's time over the ranks", flush=True
+        )
 
 
 def main() -> None:
@@ -89,7 +118,13 @@ def main() -> None:
         "workloads", nargs="*", metavar="workload", help=f"any of {', '.join(WORKLOADS)}; all by default"
     )
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=15, help="timed steps of each contender")
+    parser.add_argument("--steps", type=int, default=7, help="timed steps of each contender")
+    parser.add_argument(
+        "--compile", action="store_true", help="compile Shardplan's graphs, and each block of the others"
+    )
+    parser.add_argument("--fused", action="store_true", help="pass AdamW fused=True, for every contender")
+    parser.add_argument("--link", help="a rate such as 1gbit, between 2 ranks. It takes Linux, root and iproute2.")
+    parser.add_argument("--without", nargs="+", default=[], choices=PEERS)
     parser.add_argument(
         "--keep-memory", action="store_true", help="tell glibc, for every contender, never to return freed memory"
     )
@@ -97,9 +132,10 @@ def main() -> None:
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {', '.join(unknown)}")
     os.environ.update(KEEP_MEMORY if options.keep_memory else {})
-    print(f"{options.ranks} ranks × 1 thread on {hardware()}; median of {options.steps} steps")
-    for workload in options.workloads or WORKLOADS:
-        compare(workload, options.ranks, options.steps)
+    print(f"{options.ranks} rank(s) × 1 thread on {hardware()}; median of {options.steps} steps")
+    with slow_link(options.link) if options.link else contextlib.nullcontext([]) as namespaces:
+        for workload in options.workloads or WORKLOADS:
+            compare(workload, options, namespaces)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The models and batches that the training benchmark runs. Weights are random: speed does not depend on them."""
+"""The models and batches that the training benchmark runs. Weights are random unless stated."""
 
 import tempfile
 from collections.abc import Callable, Mapping
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
+import by_hand
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -19,7 +20,7 @@ class Workload(NamedTuple):
     example: Any
     blocks: list[nn.Module]
     """The units that FSDP2 gathers one at a time."""
-    by_hand: Mapping[str, Callable[[], tuple[nn.Module, bool]]] = {}
+    peers: Mapping[str, Callable[[], tuple[nn.Module, bool]]] = {}
     """Further peers: each makes its parallel model, and says whether a rank takes only its own rows."""
 
 
@@ -28,7 +29,10 @@ def wide_mlp() -> Workload:
     linears = [nn.Linear(4096, 4096) for _ in range(4)]
     model = nn.Sequential(*[layer for linear in linears for layer in (linear, nn.ReLU())][:-1])
     batch = {"x": torch.randn(32, 4096), "y": torch.randn(32, 4096)}
-    return Workload(model, batch, lambda model, batch: F.mse_loss(model(batch["x"]), batch["y"]), batch["x"], linears)
+    peers = {by_hand.NAME: partial(by_hand.megatron, model, ["[04]"], ["[26]"])}
+    return Workload(
+        model, batch, lambda model, batch: F.mse_loss(model(batch["x"]), batch["y"]), batch["x"], linears, peers
+    )
 
 
 def distilgpt2() -> Workload:
@@ -39,7 +43,54 @@ def distilgpt2() -> Workload:
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False))
     ids = torch.randint(model.config.vocab_size, (4, 64))
     batch = {"input_ids": ids, "labels": ids}
-    return Workload(model, batch, lambda model, batch: model(**batch).loss, batch, list(model.transformer.h))
+    return Workload(
+        model, batch, own_loss, batch, list(model.transformer.h), {by_hand.NAME: partial(by_hand.megatron_gpt2, model)}
+    )
+
+
+def own_loss(model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    return model(**batch).loss
+
+
+def pretrained(kind: str, name: str) -> nn.Module:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return getattr(transformers, kind).from_pretrained(name).train()
+
+
+def bert_base() -> Workload:
+    """Pretrained BERT-base as a classifier, with its dropout, on 4 × 128 tokens."""
+    model = pretrained("BertForSequenceClassification", "google-bert/bert-base-uncased")
+    batch = {"input_ids": torch.randint(1, model.config.vocab_size, (4, 128)), "labels": torch.randint(2, (4,))}
+    columns = ["*.query", "*.key", "*.value", "*.intermediate.dense"]
+    peers = {by_hand.NAME: partial(by_hand.megatron, model, columns, ["*.output.dense"], vocabulary=True)}
+    return Workload(model, batch, own_loss, batch, list(model.bert.encoder.layer), peers)
+
+
+def vit_base() -> Workload:
+    """Pretrained ViT-base on 2 × 3×224×224."""
+    model = pretrained("ViTForImageClassification", "google/vit-base-patch16-224")
+    batch = {"pixel_values": torch.randn(2, 3, 224, 224), "labels": torch.randint(1000, (2,))}
+    peers = {by_hand.NAME: partial(by_hand.megatron, model, ["*.[qkv]_proj", "*.fc1"], ["*.o_proj", "*.fc2"])}
+    return Workload(
+        model, batch, own_loss, batch, [each for each in model.modules() if type(each).__name__ == "ViTLayer"], peers
+    )
+
+
+def long_llama() -> Workload:
+    """A Llama of width 256 and 4 layers, on 2 × 2,048 tokens."""
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=2048, num_hidden_layers=4, use_cache=False, **sizes)
+    )
+    ids = torch.randint(2048, (2, 2048))
+    batch, columns = {"input_ids": ids, "labels": ids}, ["*.[qkv]_proj", "*.gate_proj", "*.up_proj"]
+    peers = {by_hand.NAME: partial(by_hand.megatron, model, columns, ["*.o_proj", "*.down_proj"], vocabulary=True)}
+    return Workload(model, batch, own_loss, batch, list(model.model.layers), peers)
 
 
 def conv_net() -> Workload:
@@ -79,8 +130,8 @@ def mixtral(skew: float = 0.0) -> Workload:
             layout = DistributedConfig(ep_size=ranks, **{f"{dense}_size": ranks})
             return type(model).from_pretrained(folder, distributed_config=layout).train(), dense == "fsdp"
 
-    by_hand = {f"transformers' EP + {x.upper()}": partial(expert_parallel, x) for x in ("tp", "fsdp")}
-    return Workload(model, batch, lambda model, batch: model(**batch).loss, batch, list(model.model.layers), by_hand)
+    peers = {f"transformers' EP + {x.upper()}": partial(expert_parallel, x) for x in ("tp", "fsdp")}
+    return Workload(model, batch, own_loss, batch, list(model.model.layers), peers)
 
 
 def skewed_mixtral() -> Workload:
@@ -88,4 +139,7 @@ def skewed_mixtral() -> Workload:
     return mixtral(skew=0.05)
 
 
-WORKLOADS = {each.__name__: each for each in (wide_mlp, distilgpt2, conv_net, mixtral, skewed_mixtral)}
+WORKLOADS = {
+    each.__name__: each
+    for each in (wide_mlp, distilgpt2, conv_net, bert_base, vit_base, long_llama, mixtral, skewed_mixtral)
+}

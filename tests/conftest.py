@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import os
@@ -20,6 +21,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["SHARDPLAN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
@@ -38,6 +43,13 @@ def ranks(_own_cache):
     yield pool
     for each in pools:
         each.close()
+
+
+@pytest.fixture
+def new_ranks():
+    """As `ranks`, but no other test has run in these processes."""
+    with contextlib.ExitStack() as stack:
+        yield lambda size: stack.enter_context(contextlib.closing(Ranks(size)))
 
 
 @pytest.fixture

@@ -182,6 +182,14 @@ def test_values_and_objects_of_every_kind(tmp_path, monkeypatch):
     assert torch.equal(safetensors.torch.load_file(file)["model/weight"], model.weight)
 
 
+def test_tensors_that_are_passed_are_filled_in_place(tmp_path):
+    sp.save(tmp_path, ema={"decay": 0.9, "weights": [torch.ones(2)]})
+    loaded = sp.load(tmp_path, ema={"weights": [target := torch.zeros(2)]})["ema"]
+    assert target.tolist() == [1, 1] and loaded["weights"][0] is target and loaded["decay"] == 0.9
+    with pytest.raises(sp.ShardplanError, match="ema/biases is no tensor there"):
+        sp.load(tmp_path, ema={"biases": target})
+
+
 def values_by_rank(path):
     own = {"position": rank(), "seen": torch.arange(rank() + 1), "noise": torch.full((2,), rank())}
     sp.save(path, own=own)

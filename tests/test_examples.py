@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import shardplan
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -72,3 +74,9 @@ def test_the_code_on_a_page_runs(ranks, path, tmp_path):
 def test_the_list_of_ops_is_current():
     listed = subprocess.run([sys.executable, ROOT / "scripts/list_ops.py"], capture_output=True, text=True, check=True)
     assert listed.stdout == (ROOT / "docs/ops.md").read_text(), "Run: python scripts/list_ops.py > docs/ops.md"
+
+
+def test_every_public_name_is_documented():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
+    for module in (shardplan, shardplan.moe, shardplan.dgc):
+        assert all(hasattr(module, name) for name in module.__all__) and not set(module.__all__) - words

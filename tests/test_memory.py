@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from support import models
-from support.compare import SLOW_CORES, assert_near, assert_same_step, call, loss_of, pair
+from support.compare import SLOW_CORES, assert_near, assert_same_step, call, loss_of, pair, peak_bytes
 from torch import nn
 
 import shardplan as sp
@@ -132,17 +132,16 @@ def allocate(make, settings):
     model, batch = make()
     parallel, plain = pair(model, batch, **settings)
     assert_same_step(parallel, plain, batch)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)  # The form that needs the temporaries.
     optimizer.step()
     optimizer.zero_grad()
-    with torch.profiler.profile(profile_memory=True) as profile:
+
+    def step():
         output = call(model, batch)
         loss_of(output).backward() if isinstance(batch, dict) else output.sum().backward()
         optimizer.step()
-    events = sorted(
-        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )
-    grown = max(torch.tensor([event.nbytes() for event in events]).cumsum(0)).item()
+
+    grown = peak_bytes(step)
     return sp.plan_of(model), grown + 3 * sum(p.to_local().nbytes for p in model.parameters())
 
 
@@ -150,10 +149,10 @@ def allocate(make, settings):
     ("make", "strategy", "tight"),
     [(wide_mlp, "data", False), (wide_mlp, "zero", True), (wide_mlp, "tensor", False), (long_text, "auto", True)],
 )
-def test_the_predicted_peak_is_what_gets_allocated(ranks, make, strategy, tight):
+def test_the_predicted_peak_is_what_gets_allocated(new_ranks, make, strategy, tight):
     settings = {"strategy": strategy, "machine": SLOW_CORES}
     if tight:
         settings["memory_limit"] = smallest_limit(make(), **settings)[0]
-    plan, allocated = ranks(2).run(allocate, make, settings)[0]
+    plan, allocated = new_ranks(2).run(allocate, make, settings)[0]
     assert 0.9 * plan.peak_memory <= allocated <= plan.peak_memory
     assert bool(plan.regathered) >= (strategy == "zero")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from support import models
-from support.compare import SLOW_CORES, assert_near, assert_same_step, pair, rank, whole_mesh
+from support.compare import SLOW_CORES, assert_near, assert_same_step, pair, peak_bytes, rank, whole_mesh
 from support.shards import scatter
 from torch import nn
 
@@ -226,15 +226,6 @@ def test_random_routing_in_a_plan(ranks):
     assert ranks(2).run(dropping_at_random) == [[0] * 4] * 2
 
 
-def peak_bytes(run):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = sorted(
-        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )
-    return torch.tensor([e.nbytes() for e in events]).cumsum(0).max().item()
-
-
 def own_experts_only():
     x = torch.randn(2000, 32)
     with forcing("r"):
@@ -252,8 +243,8 @@ def own_experts_only():
     assert 5 < peaks[1] / peaks[0] < 11
 
 
-def test_a_rank_holds_its_own_experts_and_memory_is_linear_in_tokens(ranks):
-    ranks(2).run(own_experts_only)
+def test_a_rank_holds_its_own_experts_and_memory_is_linear_in_tokens(new_ranks):
+    new_ranks(2).run(own_experts_only)
 
 
 @pytest.mark.parametrize(

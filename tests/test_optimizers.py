@@ -156,7 +156,7 @@ def step_silently(options):
     return {event.name for event in profile.events()}
 
 
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
 def test_a_step_needs_no_communication(ranks, options):
     names = ranks(2).run(step_silently, options)[0]
     assert ("aten::_fused_adamw_" in names) == ("fused" in options)

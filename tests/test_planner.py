@@ -129,7 +129,8 @@ def test_the_optimizer_sets_the_state_and_the_time():
     )
     size = 4 * 4 * 1025 * 1024
     assert [each.peak_parts.get("optimizer state") for each in (adamw, momentum, sgd)] == [2 * size, size, None]
-    assert adamw.optimizer_time > momentum.optimizer_time > sgd.optimizer_time
+    # Entries read and written: 8 with momentum, 7 by AdamW's fused form, and 3.
+    assert momentum.optimizer_time > adamw.optimizer_time > sgd.optimizer_time
 
 
 def test_pins_take_patterns_of_parameters_and_modules():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Mapping
 
 import pytest
@@ -87,3 +88,14 @@ def pair(model, batch, **settings):
     """The model, parallelized, and a plain copy of it."""
     plain = copy.deepcopy(model)
     return sp.parallelize(model, batch, **{"machine": SLOW_CORES, **settings}), plain
+
+
+def peak_bytes(run):
+    """The most that torch's allocator has handed out during `run`.
+
+    The profiler remembers blocks that outlive it, and may take a later block for one of them. So use new ranks.
+    """
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))

@@ -41,13 +41,19 @@ class ParallelForward:
     __wrapped__: Callable[..., Any]
 
     def __init__(
-        self, model: nn.Module, forward: Callable[..., Any], plan: Plan, device: torch.device, padding: Padding | None
+        self,
+        model: nn.Module,
+        forward: Callable[..., Any],
+        plan: Plan,
+        device: torch.device,
+        padding: Padding | None,
+        compiled: bool,
     ) -> None:
         functools.update_wrapper(self, forward, updated=())
         self.plan = plan
-        self._model, self._device, self._padding = model, device, padding
+        self._model, self._device, self._padding, self._compiled = model, device, padding, compiled
         self._plan_digest = digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed)))
-        self._steps = Steps(model, forward, plan, device)
+        self._steps = Steps(model, forward, plan, device, compiled)
         self._running = False
         self._warned = False
 
@@ -55,7 +61,7 @@ class ParallelForward:
         model, forward = copy.deepcopy(self._model, memo), self.__wrapped__
         bound = isinstance(forward, MethodType)
         forward = MethodType(forward.__func__, model) if bound else copy.deepcopy(forward, memo)  # type: ignore[attr-defined]
-        return ParallelForward(model, forward, self.plan, self._device, self._padding)
+        return ParallelForward(model, forward, self.plan, self._device, self._padding, self._compiled)
 
     def remember(self, request: Request, captured: Capture) -> None:
         """Use a trace that was made for planning."""

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
@@ -13,20 +14,22 @@ import torch
 from torch import nn
 
 from shardplan._torch.fake import compiler_is_imported
+from shardplan._torch.inductor import missing_compiler
 from shardplan.api import planning
 from shardplan.api.calls import SAME_BATCH, call_facts, checking_submodules, describe
 from shardplan.api.example import arguments_of, capture_example, device_of
 from shardplan.api.forward import ParallelForward, plain_forward
 from shardplan.api.local_inputs import Padding, check_inputs, join_batches
 from shardplan.api.materialize import match_weights, materialize
+from shardplan.api.optimizers import prefer_fused_optimizers
 from shardplan.api.sharding import shard_model
 from shardplan.calibrate import measure
 from shardplan.checkpoint.weights import Weights
 from shardplan.checkpoint.whole import save_pretrained
 from shardplan.comm import buffers, world
-from shardplan.comm.agreement import failing_together, from_first, require_same
+from shardplan.comm.agreement import failing_together, from_all, from_first, require_same
 from shardplan.core.config import Config, config_from
-from shardplan.core.errors import ShardplanError
+from shardplan.core.errors import ShardplanError, ShardplanWarning, ranks_text
 from shardplan.core.files import PathLike
 from shardplan.core.mesh import Mesh, check_mesh
 from shardplan.core.plan import Plan
@@ -37,6 +40,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _COMPILER_BYTES = 80 << 20
 """What importing torch's compiler adds to resident memory."""
+_ROOMY = 0.4
+"""A plan that needs at most this share of the memory leaves room for the gaps between blocks that are kept."""
 _STAGES = ("capturing the model", "measuring the machine", "searching for a plan", "sharding the parameters")
 
 
@@ -91,6 +96,7 @@ def parallelize(
         stack.enter_context(checking_submodules(model))  # Before the trace, which notices any later change.
         with failing_together("parallelize (capturing the model)"):
             request, captured = capture_example(model, plain_forward(model), arguments, device)
+        compiled = config.compile and _can_compile(device)
         begin(1)
         machine = config.machine or (given.machine if given else measure(device))
         if config.memory_limit and device.type == "cpu" and not config.machine:
@@ -109,7 +115,10 @@ def parallelize(
             buffers.return_freed_memory()
         materialize(model, chosen, device, stored, keys)
         shard_model(model, chosen, device)
-        model.forward = forward = ParallelForward(model, model.forward, chosen, device, padding)
+        if device.type == "cpu" and 0 < chosen.peak_memory <= _ROOMY * (machine.memory or 0):
+            buffers.keep_freed_memory()
+        model.forward = forward = ParallelForward(model, model.forward, chosen, device, padding, compiled)
+        prefer_fused_optimizers()
         if hasattr(type(model), "save_pretrained"):
             vars(model)["save_pretrained"] = functools.partial(save_pretrained, model)
         if request is not None and captured is not None:
@@ -120,6 +129,15 @@ def parallelize(
 def _device(model: nn.Module, wanted: Any) -> torch.device:
     own = device_of(model)
     return world.default_device() if wanted is None and own.type == "meta" else world.checked_device(wanted or own)
+
+
+def _can_compile(device: torch.device) -> bool:
+    """On all ranks or on none, as replicas must get the same bits."""
+    missing = from_all(missing_compiler(device))
+    if (lacking := [rank for rank, each in enumerate(missing) if each]) and world.rank() == 0:
+        text = f"compile=True needs {missing[lacking[0]]}, which {ranks_text(lacking)} can't find."
+        warnings.warn(f"{text} The model runs uncompiled.", ShardplanWarning, stacklevel=3)
+    return not lacking
 
 
 def _check(model: nn.Module, mesh: Mesh | None, plan: Plan | None, config: Config) -> None:

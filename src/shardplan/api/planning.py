@@ -123,7 +123,7 @@ def renewed(saved: Plan, captured: Capture | None, config: Config) -> Plan:
 
 
 def _fastest(graph: Graph, mesh: Mesh, machine: Machine, config: Config, pinned: Mapping[str, Layout]) -> Plan:
-    fresh = buffers.FRESH_UNDER_A_LIMIT if config.memory_limit else buffers.FRESH_FROM_THE_SYSTEM
+    fresh = buffers.FRESH_UNDER_A_LIMIT if config.memory_limit else None
     return fastest_plan(graph, Pricing(mesh, machine, config, fresh), pinned, config.memory_limit or machine.memory)
 
 

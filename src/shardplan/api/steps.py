@@ -36,6 +36,8 @@ MOST_TRACES = 16
 """For one kind of call."""
 MOST_SIZES = 64
 """For one trace."""
+MOST_COMPILED = 4
+"""Steps, each for one set of sizes. Compiling one more would take longer than it saves if sizes keep changing."""
 _MOST_MISSES = 8
 """After this many traces in a row of which none was used twice, a kind of call runs op by op."""
 _NEVER_REPEATS = "is passed a Python value that changes from call to call (pass it as a tensor)"
@@ -112,11 +114,14 @@ def fingerprint(found: Found | str | None) -> int:
 
 
 class Steps:
-    def __init__(self, model: nn.Module, forward: Callable[..., Any], plan: Plan, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, forward: Callable[..., Any], plan: Plan, device: torch.device, compiled: bool
+    ) -> None:
         self._model, self._forward, self._plan, self._device = model, forward, plan, device
         self._kinds: OrderedDict[Any, _Kind] = OrderedDict()
         self._unused = 0
         """How many traces in a row have been made without one being used again."""
+        self._to_compile = MOST_COMPILED * compiled
         self.tracing = False
 
     def _kind(self, request: Request, grad_enabled: bool) -> _Kind:
@@ -185,7 +190,8 @@ class Steps:
             graph, placement = self._place(trace.capture, sizes)
             modes = [(module, module.training) for module in self._model.modules()]
             other = partial(self._other_backward, trace, sizes, placement, modes, autocast_state())
-            return Step(graph, placement, self._plan, self._device, other)
+            self._to_compile -= 1
+            return Step(graph, placement, self._plan, self._device, other, self._to_compile >= 0)
 
         return _recent(trace.steps, sizes, lower, MOST_SIZES)
 

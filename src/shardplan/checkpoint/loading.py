@@ -97,6 +97,7 @@ class _Loader:
     def __init__(self, checkpoint: Checkpoint, objects: Mapping[str, Any]) -> None:
         self._checkpoint, self.objects = checkpoint, objects
         self._rank = world.rank() if checkpoint.ranks == world.size() else None
+        self._targets: dict[tuple[str, str], Tensor] = {}
 
     def _state(self, name: str, rank: int | None = None) -> Any:
         states = self._checkpoint.objects[name]["states"]
@@ -126,9 +127,14 @@ class _Loader:
             return lambda: item.set_state(self.value(name))
         if kind == "state" and isinstance(current := state_of(item), dict):
             self._check_class(name, item, current, tree.entries(state))
-        if isinstance(item, Tensor):
-            return partial(self._checkpoint.read, self._fitting(name, name, state, item), item, self._rank)
-        return lambda: None
+        return self._tensors(name, item, state) if kind == "value" else lambda: None
+
+    def _tensors(self, name: str, item: Any, state: Any) -> Fill:
+        """A tensor, or those in dicts and lists, which are filled in place and are then what `load` returns."""
+        saved = tree.leaves(state, name)
+        pairs = [(self._fitting(name, path, saved.get(path), x), x) for path, x in _tensors_in(item, name)]
+        self._targets.update({(name, stored): x for stored, x in pairs})
+        return lambda: [self._checkpoint.read(stored, x, self._rank) for stored, x in pairs]
 
     def _check_class(self, name: str, item: Any, current: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
         """A class may be renamed, and a release of torch may add settings; but both at once mean another class."""
@@ -170,16 +176,14 @@ class _Loader:
 
         @cache
         def fetch(stored: str) -> Tensor:
+            if (name, stored) in self._targets:
+                return self._targets[name, stored]
             spec, like = self._checkpoint.tensors[stored].spec, likes.get(stored)
             if like is not None and like.shape == spec.shape:
                 return self._checkpoint.read(stored, _new_like(like, spec.dtype), self._rank)
             return self._new(stored, rank=rank)
 
-        return (
-            self.objects[name]
-            if isinstance(self.objects.get(name), Tensor)
-            else tree.decode(self._state(name, rank), fetch)
-        )
+        return tree.decode(self._state(name, rank), fetch)
 
     def _module(self, name: str, model: nn.Module, saved: Mapping[str, Any]) -> Fill:
         current = model.state_dict(keep_vars=True)

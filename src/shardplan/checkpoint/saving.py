@@ -153,7 +153,7 @@ class _Contents:
             _check_storable(path, x)
             local = x._local if isinstance(x, GlobalTensor) else x
             memory = (
-                id(x) if not x.numel() else id(local.untyped_storage()),
+                local.untyped_storage() if x.numel() else id(x),
                 x.storage_offset(),
                 x.shape,
                 x.stride(),

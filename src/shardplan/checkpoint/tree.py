@@ -95,5 +95,13 @@ def entries(data: Any) -> dict[Any, Any]:
     return {decode(key, str): value for key, value in data["dict"]}
 
 
+def leaves(data: Any, path: str) -> dict[str, Any]:
+    """What lies in encoded dicts and lists, still encoded, by its path."""
+    if not isinstance(data, list) and not (isinstance(data, dict) and "dict" in data):
+        return {path: data}
+    children = enumerate(data) if isinstance(data, list) else entries(data).items()
+    return {name: leaf for key, each in children for name, leaf in leaves(each, f"{path}/{key}").items()}
+
+
 def tensor_name(data: Any) -> str | None:
     return data.get("tensor") if isinstance(data, dict) else None

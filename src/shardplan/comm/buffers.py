@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import platform
 from collections.abc import Sequence
 from functools import cache
@@ -16,7 +17,8 @@ _HUGE_PAGE = 1 << 21
 FRESH_FROM_THE_SYSTEM = 1 << 25
 """glibc maps every block of this size anew, and unmaps it when it is freed."""
 FRESH_UNDER_A_LIMIT = 1 << 18
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_limited = False
 
 
 def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -36,9 +38,22 @@ def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
 
 def return_freed_memory() -> None:
     """From now on, let resident memory follow the tensors that are alive. Left alone, glibc keeps many freed blocks."""
+    global _limited
+    _limited = True
     if platform.libc_ver()[0] == "glibc":
+        _libc().mallopt(_M_MMAP_MAX, 1 << 16)
         _libc().mallopt(_M_MMAP_THRESHOLD, FRESH_UNDER_A_LIMIT)
+        _libc().mallopt(_M_TRIM_THRESHOLD, FRESH_UNDER_A_LIMIT // 2)
         _libc().malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """From now on, let each step reuse the memory of the last. Left alone, glibc has large blocks faulted in afresh."""
+    chosen = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not _limited and not chosen:
+        _libc().malloc_trim(0)
+        _libc().mallopt(_M_MMAP_MAX, 0)
+        _libc().mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 @cache

@@ -46,6 +46,8 @@ class Config:
     """Seconds that each collective costs unless other work hides it. None means the latency of its link."""
     overlap: bool = True
     """Whether to discount sending gradients and gathering weights, which happen while ops run."""
+    compile: bool = False
+    """Whether Inductor fuses each rank's pointwise ops and reductions. Without a compiler, it warns and does not."""
     compression: Compression | None = None
     """Lets the plan leave gradients unsummed on the axes where a compressed exchange is cheaper. It is lossy."""
     timeout: float = 300.0
@@ -71,7 +73,7 @@ class Config:
         put("pins", {} if self.pins is None else self.pins)
         if not isinstance(self.pins, Mapping) or not all(isinstance(pattern, str) for pattern in self.pins):
             raise ShardplanError(f'pins must map name patterns to SBPs, as in {{"*.embed": S(0)}}, not {self.pins!r}.')
-        for name in ("ignore_pins", "overlap"):
+        for name in ("ignore_pins", "overlap", "compile"):
             if not isinstance(getattr(self, name), bool):
                 raise ShardplanError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         put("timeout", self.timeout.total_seconds() if isinstance(self.timeout, timedelta) else self.timeout)

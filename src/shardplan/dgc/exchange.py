@@ -61,7 +61,7 @@ class Exchange:
         """What this rank contributes, and what it would without compression."""
 
     def _count(self, share: Share, size: int) -> object:
-        if share.groups or share.is_compressed or not hasattr(share.parameter, "sbp"):
+        if share.groups or share.is_plain:
             self.bytes += size
             self.dense_bytes += share.weight.nbytes
         return share.groups, share.dtype, share.weight.device

@@ -94,7 +94,5 @@ def _give_gradient(share: Share, is_clipped: bool, total: Total) -> None:
         grad = torch.empty_like(share.weight).copy_(grad)
     share.parameter.grad = None
     share.parameter.grad = (
-        grad.to_sparse(1)
-        if share.sparse_entries is not None and not hasattr(share.parameter, "sbp")
-        else share.like_parameter(grad)
+        grad.to_sparse(1) if share.sparse_entries is not None and share.is_plain else share.like_parameter(grad)
     )

@@ -178,7 +178,7 @@ def send_compressed(share: Share, operands: Operands, update: Update, exchange: 
 
 def send_whole(share: Share, grad: Tensor, exchange: Exchange, receive: Receiver) -> None:
     """Without loss. A sparse gradient travels as pairs, filled up with zeros to the longest rank's number."""
-    if share.sparse_entries is None or not share.groups or hasattr(share.parameter, "sbp"):
+    if share.sparse_entries is None or not share.groups or not share.is_plain:
         exchange.send(share, grad, receive)
         return
     positions = grad.nonzero()[:, 0]

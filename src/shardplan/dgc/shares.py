@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardplan.comm import world
 from shardplan.comm.group import Group
-from shardplan.core.sbp import Layout, P, S
+from shardplan.core.sbp import Layout, P, S, reduced
 from shardplan.tensor.aliasing import written
 from shardplan.tensor.form import dense_form
 from shardplan.tensor.global_tensor import GlobalTensor, gather, gradient_layout, shard_of, wrap
@@ -26,16 +26,15 @@ class Share:
         self.parameter, self.settings, self.state = parameter, settings, state
         self.dtype = torch.promote_types(parameter.dtype, torch.float32)
         self._mesh = parameter.mesh if isinstance(parameter, GlobalTensor) else None
+        self.is_plain = self._mesh is None
         self.groups: tuple[Group, ...]
         """Those over which the gradient is yet to be summed."""
         if isinstance(parameter, GlobalTensor):
             self.weight, self._layout = parameter._local, gradient_layout(parameter)
-            self.groups, self._splitting = (
-                self._groups_where(lambda x: x is P),
-                self._groups_where(lambda x: type(x) is S),
-            )
+            self.groups = self._groups_where(lambda sbp: sbp is P)
+            self._splitting = self._groups_where(lambda sbp: isinstance(sbp, S))
         else:
-            self.weight, self._splitting = parameter.detach(), ()
+            self.weight, self._layout, self._splitting = parameter.detach(), (), ()
             self.groups = (world.everyone(parameter.device),) if world.size() > 1 else ()
         self.ranks = math.prod(group.size for group in self.groups)
         self.unit = 1 / self.ranks if self._mesh else 1.0
@@ -55,23 +54,20 @@ class Share:
         if (grad := self.parameter.grad) is None:
             return None
         grad = grad if grad.layout == torch.strided else grad.to_dense()
-        return (
-            (shard_of(grad, self._layout, self._mesh) if self._mesh else gather(grad))
-            .to(self.dtype)
-            .contiguous()
-            .view(-1)
-        )
+        local = shard_of(grad, self._layout, self._mesh) if self._mesh else gather(grad)
+        return local.to(self.dtype).contiguous().view(-1)
 
     @property
     def is_compressed(self) -> bool:
         """In this step."""
         started = self.settings["steps_taken"] >= self.settings["rampup_begin_step"]
         large = self.parameter.numel() >= self.settings["min_numel"] and self.weight.numel() > 0
-        return started and large and self.sparse_entries is None and (self._mesh is None or self.ranks > 1)
+        return started and large and self.sparse_entries is None and (self.is_plain or self.ranks > 1)
 
     def stored(self, key: str, like_weight: bool = False) -> Tensor:
         """This rank's state under `key`, flat. At first it is 0, or with `like_weight`, a copy of the weight."""
-        layout = getattr(self.parameter, "sbp", ()) if like_weight or not self._mesh else self._layout
+        whole = reduced(self._layout)
+        layout = whole if like_weight else self._layout
         if (held := self.state.get(key)) is None:
             local = self.weight.new_zeros(self.weight.shape, dtype=self.dtype)
             local = local.copy_(self.weight) if like_weight else local
@@ -80,7 +76,7 @@ class Share:
         elif isinstance(held, GlobalTensor) and held.sbp == layout:
             local = held._local.contiguous()
         else:  # Loaded from elsewhere. Each rank takes an equal term.
-            local = shard_of(held, self.parameter.sbp, self._mesh).contiguous() * (1 if like_weight else self.unit)  # type: ignore[attr-defined]
+            local = shard_of(held, whole, self._mesh).contiguous() * (1 if like_weight else self.unit)
         if local is not getattr(held, "_local", held):
             self.state[key] = self.like_parameter(local, layout)
         return local.view(-1)

@@ -5,20 +5,23 @@ Factors: b is the batch, h the key-value heads, r the query heads for each of th
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.core.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard, zero_results
 from shardplan.ops.notation import Named, Outputs, call_with, pattern, tensor_names
-from shardplan.ops.registry import aten, rule
+from shardplan.ops.registry import aten, faster_forms, rule
 from shardplan.ops.samples import Sample, sample
 
 _CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
 _CPU_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_WORTH_A_LOOK = 256
 
 
 def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
@@ -67,6 +70,21 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
         kind="matmul",
         local=local,
     )
+
+
+def _skipping_the_future(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """A traced model can't tell that its mask is causal. A kernel that is told so does half the work."""
+    named = schema.named_arguments(op, args, kwargs)
+    mask, shape = named["attn_mask"], (named["query"].shape[-2], named["key"].shape[-2])
+    if type(mask) is Tensor and min(shape) >= _WORTH_A_LOOK and mask.shape[-2:] == shape and not named["is_causal"]:
+        if bool((mask[..., 0, -1] == -torch.inf).all()):
+            causal = mask.new_full(shape, -torch.inf).triu_(1).expand_as(mask)
+            if (only := torch.equal(mask, causal)) or torch.equal(mask + causal, mask):
+                args, kwargs = schema.call_form(op, {**named, "is_causal": True, "attn_mask": None if only else mask})
+    return op(*args, **kwargs)
+
+
+faster_forms.update({op: partial(_skipping_the_future, op) for op in (_CPU, _CPU_BACKWARD)})
 
 
 def _aligned(bias: Tensor) -> Tensor:

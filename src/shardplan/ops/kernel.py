@@ -19,7 +19,7 @@ from shardplan.core.shards import Range, grid_of, local_shape
 from shardplan.core.signatures import BoundRule, Signature, Split
 from shardplan.ops.calls import may_draw
 from shardplan.ops.pointwise import is_pointwise
-from shardplan.ops.registry import slots
+from shardplan.ops.registry import faster_forms, slots
 
 
 class Peers(Protocol):
@@ -137,7 +137,7 @@ def kernel(
     if shard.has_nothing_to_do():
         return lambda *_: zero_results(call.outputs, shard, device)
     if runs_the_op(bound, signature):
-        return with_arguments(schema.entry_point(call.op), call)
+        return with_arguments(faster_forms.get(call.op) or schema.entry_point(call.op), call)
     local = bound.rule.local
     assert local is not None
     given = [item for _, item in slots(call.op, schema.named_arguments(call.op, call.args, call.kwargs))]
@@ -157,6 +157,15 @@ def overwriting_kernel(call: Call, shard: Shard) -> Callable[..., Any] | None:
         function, name = schema.entry_point(with_out), schema.arguments(with_out)[-1].name
         return with_arguments(lambda *args, **kwargs: function(*args, **kwargs, **{name: args[0]}), call)
     return None
+
+
+def is_memory_bound(call: Call, bound: BoundRule) -> bool:
+    """Whether it is one of torch's ops that gain by fusion. Those that take indices must raise torch's errors."""
+    indexed = any(not spec.dtype.is_floating_point and spec.dtype != torch.bool for spec in bound.inputs)
+    kind = bound.rule.kind
+    plain = kind == "view" or is_pointwise(call.op) or (kind == "memory" and not indexed)
+    known = call.op.namespace == "aten" and bool(bound.rule.pattern)
+    return known and plain and not any(spec.dtype.is_complex for spec in bound.tensors)
 
 
 def zero_results(outputs: tuple[TensorSpec | None, ...], shard: Shard, device: torch.device) -> Any:

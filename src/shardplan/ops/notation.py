@@ -8,6 +8,7 @@ from typing import Any
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.core.rule import TensorSpec
+from shardplan.ops.registry import faster_forms
 
 
 def dims(ndim: int, whole: Collection[int] = (), prefix: str = "d") -> list[str]:
@@ -37,7 +38,7 @@ def tensor_names(op: Op) -> list[str]:
 def call_with(op: Op, named: Mapping[str, Any], tensors: Sequence[Any], **changes: Any) -> Any:
     """Run `op` on `tensors`, with the other arguments from `named`, but for `changes`."""
     args, kwargs = schema.call_form(op, {**named, **dict(zip(tensor_names(op), tensors, strict=True)), **changes})
-    return op(*args, **kwargs)
+    return faster_forms.get(op, op)(*args, **kwargs)
 
 
 Outputs = Sequence[Any]

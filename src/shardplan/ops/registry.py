@@ -33,6 +33,8 @@ class Entry(NamedTuple):
 entries: dict[Op, Entry] = {}
 by_tag: dict[Any, Entry] = {}
 """Rules for every pure op that carries a tag, unless the op has its own."""
+faster_forms: dict[Op, Callable[..., Any]] = {}
+"""What a rank runs in place of some ops, with the same arguments and results."""
 on_change: list[Callable[[], None]] = []
 """Clears the caches that hold what was derived from rules."""
 

@@ -8,7 +8,7 @@ from shardplan.core.compression import INDEX_BYTES, Compression, goes_dense
 from shardplan.core.config import Config
 from shardplan.core.machine import Machine
 from shardplan.core.mesh import Mesh
-from shardplan.core.optimizers import OPTIMIZERS
+from shardplan.core.optimizers import FUSED_ITEMSIZES, OPTIMIZERS
 from shardplan.core.routes import Step, route
 from shardplan.core.rule import TensorSpec
 from shardplan.core.sbp import Layout
@@ -29,9 +29,10 @@ def compressed_axes(signature: Signature) -> tuple[int, ...]:
 
 
 class Pricing:
-    def __init__(self, mesh: Mesh, machine: Machine, config: Config, fresh_bytes: int) -> None:
-        """A tensor of `fresh_bytes` or more gets memory that is fresh from the system."""
-        self.mesh, self.machine, self.config, self._fresh_bytes = mesh, machine, config, fresh_bytes
+    def __init__(self, mesh: Mesh, machine: Machine, config: Config, fresh_bytes: int | None) -> None:
+        """A tensor of `fresh_bytes` or more gets memory that is fresh from the system. With None, all is reused."""
+        self.mesh, self.machine, self.config, self._fresh_bytes = mesh, machine, config, fresh_bytes or math.inf
+        self._allocation_bandwidth = (fresh_bytes and machine.allocation_bandwidth) or math.inf
         self.optimizer = OPTIMIZERS[config.optimizer]
         self._transfer_cost = machine.transfer_cost if config.transfer_cost is None else config.transfer_cost
 
@@ -53,13 +54,16 @@ class Pricing:
                     n for n, v in zip(sizes, site.gives, strict=True) if n >= self._fresh_bytes or v in site.saved
                 )
         elif site.role is Role.PARAMETER and site.takes:
-            seconds = self.optimizer.work * sizes[0] / bound.outputs[0].dtype.itemsize / machine.optimizer_rate
+            cost, itemsize = self.optimizer, bound.outputs[0].dtype.itemsize
+            if cost.fused_work and machine.device == "cpu" and itemsize in FUSED_ITEMSIZES:
+                cost = cost._replace(work=cost.fused_work, temporaries=1)
+            seconds = cost.work * sizes[0] / itemsize / machine.optimizer_rate
             if axes := compressed_axes(signature):
                 touched = self._entries_sent(site, signature) * math.prod(self.mesh.shape[axis] for axis in axes)
                 moved = _COMPRESS_PASSES * sizes[0] + _BYTES_A_RANDOM_WRITE * touched
                 seconds += moved / machine.memory_bandwidth + _COMPRESS_OPS * machine.op_overhead
-            fresh = sizes[0] * (min(self.optimizer.temporaries, 2) if sizes[0] >= self._fresh_bytes else 1)
-        return self.config.computation_cost_ratio * (seconds + fresh / (machine.allocation_bandwidth or math.inf))
+            fresh = sizes[0] * (min(cost.temporaries, 2) if sizes[0] >= self._fresh_bytes else 1)
+        return self.config.computation_cost_ratio * (seconds + fresh / self._allocation_bandwidth)
 
     def _entries_sent(self, site: Site, signature: Signature) -> int:
         spec = site.bound.outputs[0]

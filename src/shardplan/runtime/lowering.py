@@ -17,10 +17,10 @@ from shardplan.core.graph import Call, Graph, Node, Placement
 from shardplan.core.plan import Plan
 from shardplan.core.routes import Kind, Step, route
 from shardplan.core.sbp import Layout, replicated, summed_on
-from shardplan.core.shards import Shape, effective
-from shardplan.core.signatures import Signature
+from shardplan.core.shards import Shape, effective, local_shape
+from shardplan.core.signatures import Signature, Split
 from shardplan.core.strides import memory_order
-from shardplan.ops.kernel import Shard, kernel, overwriting_kernel
+from shardplan.ops.kernel import Shard, is_memory_bound, kernel, overwriting_kernel
 from shardplan.ops.registry import as_sequence, bind
 from shardplan.tensor import stream
 from shardplan.tensor.global_tensor import in_memory_order
@@ -52,6 +52,8 @@ class Instruction:
     """Whether it is the end of a collective, whose start has allocated its outputs."""
     scratch: int = 0
     """Bytes that it needs, while it runs, beside its inputs and outputs."""
+    fusion: Hashable | None = None
+    """Set if it may be compiled together with neighbours that have the same value."""
     node: int = -1
     step: Step | None = None
     """Set if this is a conversion, and no node."""
@@ -64,11 +66,19 @@ class Instruction:
 class Lowering:
     """The instructions of a whole step, with each conversion just before the first op that needs it."""
 
-    def __init__(self, graph: Graph, placement: Placement, plan: Plan, device: torch.device, dry: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        placement: Placement,
+        plan: Plan,
+        device: torch.device,
+        dry: bool = False,
+        compiled: bool = False,
+    ) -> None:
         """A `dry` lowering is rank 0's, needs no process group, and is only for counting time and memory."""
         self._graph, self._plan, self._mesh, self._device = graph, plan, plan.mesh, device
         self._coordinate = plan.mesh.coordinate(0) if dry else world.coordinate(plan.mesh)
-        self._dry = dry
+        self._dry, self.compiled = dry, compiled
         self._labels: dict[str, Any] = {}
         self._modules: dict[int, str] = {}
         self._kernels: dict[tuple[Call, Signature], tuple[Callable[..., Any], Callable[..., Any] | None, int, int]] = {}
@@ -154,14 +164,38 @@ class Lowering:
         if call.op.namespace != "aten":  # A custom kernel may count on the strides that it gets in one process.
             orders = [memory_order(self._graph.values[v].shape, self._graph.strides[v]) for v in node.inputs]
             run = partial(_with_orders, run, orders)
+        fusion = self._fusion(node, signature) if self.compiled else None
         if node.draw is not None:
             numbers = (node.draw, *stream.shard_number(signature.choices, self._coordinate))
             run, inputs = partial(_draw, run, numbers, self._device), (*inputs, KEY)
         self.instructions.append(
             Instruction(
-                run, inputs, outputs, bound.rule.kind == "view", overwrite, scratch=scratch, node=index, **self._labels
+                run,
+                inputs,
+                outputs,
+                bound.rule.kind == "view",
+                overwrite,
+                scratch=scratch,
+                fusion=fusion,
+                node=index,
+                **self._labels,
             )
         )
+
+    def _fusion(self, node: Node, signature: Signature) -> Hashable | None:
+        """Replicas must get the same bits, so their work is never fused with what differs in shape between them."""
+        bound = bind(node.call)
+        if not is_memory_bound(node.call, bound) or bound.exchange_axes(signature) or node.draw is not None:
+            return None
+        last = self._mesh.coordinate(self._mesh.size - 1)
+        shapes = [
+            (spec.shape, layout, self._mesh)
+            for spec, layout in zip(bound.tensors, (*signature.inputs, *signature.outputs), strict=True)
+        ]
+        if not all(all(local_shape(*each, last)) for each in shapes):
+            return None
+        even = all(local_shape(*each) == local_shape(*each, last) for each in shapes)
+        return () if even else tuple(isinstance(choice, Split) for choice in signature.choices)
 
 
 def _present(run: Callable[..., Any], call: Call) -> Callable[..., Any]:

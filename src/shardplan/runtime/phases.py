@@ -27,7 +27,7 @@ class Phases:
         kept = {register for each in self.instructions for register in each.outputs if register not in self.dropped}
         self.backward = backward_program(lowering, self.inputs | kept)
         self.saved = [register for register in self.backward.inputs if register in kept]
-        self.forward = Program(self.instructions, [*self.results, *self.saved])
+        self.forward = Program(self.instructions, [*self.results, *self.saved], lowering.compiled)
 
     def _copies(self, graph: Graph, lowering: Lowering, names: Collection[str]) -> dict[Register, str | Run]:
         """What is computed from one of these parameters alone."""
@@ -78,4 +78,4 @@ def backward_program(lowering: Lowering, at_hand: Collection[Register]) -> Progr
         bring(each.inputs)
         ordered.append(each)
     bring(list(lowering.gradients.values()))
-    return Program(ordered, list(lowering.gradients.values()))
+    return Program(ordered, list(lowering.gradients.values()), lowering.compiled)

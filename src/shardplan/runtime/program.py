@@ -8,6 +8,7 @@ from typing import Any
 
 from shardplan._torch.autograd import plain_ops
 from shardplan.core.strides import is_dense
+from shardplan.runtime.fusion import fused
 from shardplan.runtime.lowering import Instruction, Register
 from shardplan.runtime.schedule import schedule
 
@@ -22,9 +23,11 @@ def owners(instructions: Iterable[Instruction]) -> dict[Register, Register]:
 
 
 class Program:
-    def __init__(self, instructions: Sequence[Instruction], outputs: Sequence[Register]) -> None:
-        self.unscheduled = instructions
-        self.instructions = instructions = schedule(instructions)
+    def __init__(
+        self, instructions: Sequence[Instruction], outputs: Sequence[Register], compiled: bool = False
+    ) -> None:
+        self.unscheduled, instructions = instructions, schedule(instructions)
+        self.instructions = instructions = fused(instructions, outputs) if compiled else instructions
         made = {register for instruction in instructions for register in instruction.outputs}
         used = dict.fromkeys([*(register for instruction in instructions for register in instruction.inputs), *outputs])
         self.inputs = [register for register in used if register not in made]

@@ -76,10 +76,17 @@ class Step:
     """Runs the forward, and keeps what the planned backward needs. Any other backward recomputes what it lacks."""
 
     def __init__(
-        self, graph: Graph, placement: Placement, plan: Plan, device: torch.device, other_backward: OtherBackward
+        self,
+        graph: Graph,
+        placement: Placement,
+        plan: Plan,
+        device: torch.device,
+        other_backward: OtherBackward,
+        compiled: bool,
     ) -> None:
         self._graph, self._plan, self._device, self._other_backward = graph, plan, device, other_backward
-        lowering = Lowering(graph, placement, plan, device)
+        self._compiled = compiled
+        lowering = Lowering(graph, placement, plan, device, compiled=compiled)
         read = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs, graph.updates)
         self._used = [position for position, value in enumerate(graph.inputs) if value in read]
         self._registers = {value: register for value, register in lowering.inputs.items() if value in read}
@@ -176,7 +183,7 @@ class Step:
     def _backward_from(self, positions: frozenset[int]) -> _Backward:
         if positions not in self._backwards:
             graph, placement = self._other_backward(positions)
-            lowering = Lowering(graph, placement, self._plan, self._device)
+            lowering = Lowering(graph, placement, self._plan, self._device, compiled=self._compiled)
             program = backward_program(lowering, self._at_hand)
             self._backwards[positions] = _Backward(graph, lowering, program, self._plan)
         return self._backwards[positions]

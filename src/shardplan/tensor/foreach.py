@@ -13,13 +13,14 @@ from shardplan._torch.schema import Op
 from shardplan.comm import world
 from shardplan.core.mesh import Mesh
 from shardplan.core.sbp import Layout, S, reduced, replicated
+from shardplan.core.shards import Shape
 from shardplan.core.strides import memory_order
 from shardplan.ops.calls import mapped
 from shardplan.ops.reductions import join_norms
 from shardplan.ops.registry import aten
 from shardplan.tensor.fallback import run_replicated, write_back, written_arguments
 from shardplan.tensor.form import dense_form, form_of
-from shardplan.tensor.global_tensor import GlobalTensor, shard_of, wrap
+from shardplan.tensor.global_tensor import GlobalTensor, in_memory_order, shard_of, wrap
 from shardplan.tensor.recipes import mesh_of
 
 _FUSED = ("_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach")
@@ -46,15 +47,18 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     layouts = [_common_layout(row, whole) for row in zip(*lists.values(), strict=True)]
     shards: dict[int, tuple[Tensor, Layout]] = {}
 
-    def shard(x: Any, layout: Layout = whole) -> Any:
+    def shard(x: Any, layout: Layout = whole, order: Shape | None = None) -> Any:
         if not isinstance(x, Tensor):
             return x
-        layout = layout if x.ndim else whole
-        shards[id(x)] = (local := shard_of(x, layout, mesh)), layout
+        local = shard_of(x, layout := layout if x.ndim else whole, mesh)
+        shards[id(x)] = (local := in_memory_order(local, order) if order and x.ndim else local), layout
         return local
 
+    # A fused kernel walks the memory of a parameter, its gradient and its state in step, whatever their strides.
+    firsts, fused = next(iter(lists.values())), schema.base_name(op).startswith("_fused")
+    orders = [memory_order(x.shape, x.stride()) if fused else None for x in firsts]
     local_args: list[Any] = [
-        list(map(shard, item, layouts)) if at in lists else shard(item) for at, item in enumerate(args)
+        list(map(shard, item, layouts, orders)) if at in lists else shard(item) for at, item in enumerate(args)
     ]
     results = op(*local_args, **mapped(shard, kwargs))
     if schema.is_mutable(op):
@@ -67,7 +71,6 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             elif local is not tensor:
                 tensor.copy_(shard_of(wrap(local, dense_form(tensor.shape, local, mesh, layout)), whole, mesh))
         return None
-    firsts = next(iter(lists.values()))
     return [
         wrap(
             x,

@@ -1,0 +1,46 @@
+"""Compiling a function of tensors with Inductor, without Dynamo."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+Geometry = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]
+_compiled: dict[tuple[str, tuple[Geometry, ...]], Callable[..., Any]] = {}
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What Inductor needs for `device` and can't find."""
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return None if has_triton() else "Triton"
+    from torch._inductor import config
+
+    names = config.cpp.cxx if isinstance(config.cpp.cxx, tuple | list) else [config.cpp.cxx]
+    return None if any(name and shutil.which(name) for name in names) else "a C++ compiler (install g++, or set CXX)"
+
+
+def compiled(function: Callable[..., Any], inputs: tuple[Geometry, ...]) -> Callable[..., Any]:
+    """`function`, for tensors of these shapes and strides. Functions that run the same ops share their code."""
+
+    def build() -> Callable[..., Any]:
+        from torch._inductor import compile as inductor
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.proxy_tensor import make_fx
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        with torch.no_grad():
+            with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True):
+                fakes: list[Any] = [torch.empty_strided(*each[:2], dtype=each[2], device=each[3]) for each in inputs]
+                graph = make_fx(function)(*fakes)
+            if (key := (graph.code, inputs)) not in _compiled:
+                _compiled[key] = inductor(graph, fakes, {"emulate_precision_casts": True})
+        return _compiled[key]
+
+    with ThreadPoolExecutor(1) as pool:  # A new thread is outside autograd's engine, autocast and any mode.
+        return pool.submit(build).result()
