@@ -40,6 +40,7 @@ def save_and_load(name: str, folder: str) -> Iterator[list[tuple[float, int]]]:
         results = []
         for run in runs:
             Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+            time.sleep(1)  # Whatever the last call has left to the system is not charged to this one.
             dist.barrier()
             before, start = resident("VmRSS"), time.perf_counter()
             run()

@@ -45,6 +45,8 @@ class Recorder(DispatchMode):
         """Every tensor seen, kept alive so that its id stays its own."""
         self.shaped_like: dict[int, Tensor] = {}
         """For the id of each result of `empty_like`, its model."""
+        self.computed: dict[object, int] = {}
+        """The values of some calls that are not recorded twice."""
         self._value_of: dict[int, int] = {}
         self._producers: dict[int, int] = {}
         self._module_of: dict[int | None, str] = {}

@@ -13,6 +13,7 @@ from shardplan._torch.schema import Op
 from shardplan.capture.obstacle import Obstacle
 from shardplan.core.strides import extent, is_dense, memory_order
 from shardplan.kernels.argmax.op import DTYPES, TUNED
+from shardplan.ops.calls import call_of, tensors_in
 from shardplan.ops.registry import aten
 
 if TYPE_CHECKING:
@@ -32,6 +33,14 @@ def rewrite(recorder: Recorder, op: Op, args: Sequence[Any], kwargs: Mapping[str
     """The value of `result`, if the call is to be recorded as other ops or as none."""
     if op in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
         return recorder.value(args[0])
+    if op in (aten.scalar_tensor.default, aten.where.self) and not recorder.backward:
+        # Each attention turns the same boolean mask into floats. Once will do.
+        operands = map(recorder.value, tensors_in(args))
+        key = (call_of(op, args, kwargs, result, recorder.number), *operands)
+        if key not in recorder.computed:
+            recorder.record(op, args, kwargs, result)
+            recorder.computed[key] = recorder.value(result)
+        return recorder.computed[key]
     if op in TUNED and args[0].dtype in DTYPES:
         return recorder.value(recorder.emit(TUNED[op], *args, **kwargs))
     if op in _FACTORIES:  # These read only a shape. They must not keep their operand alive, or have it converted.

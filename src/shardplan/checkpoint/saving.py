@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
 import shutil
+import threading
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -31,6 +33,7 @@ from shardplan.tensor.global_tensor import GlobalTensor
 
 SAME_CALL = "Every rank must make this call, with the same path and the same objects."
 _DATA = re.compile(r"data-[0-9a-f]{16}")
+_MOST_HELD_OPEN = 64
 
 
 def save(path: files.PathLike, /, **objects: Any) -> None:
@@ -89,9 +92,15 @@ def _prepare(home: Path) -> None:
 
 
 def _delete_data(folder: Path, but: Collection[str]) -> None:
-    for each in folder.iterdir():
-        if _DATA.fullmatch(each.name) and each.name not in but:
-            shutil.rmtree(each, ignore_errors=True)
+    """Freeing a file's blocks takes a third as long as writing them. Held open, it is freed after its name is gone."""
+    with contextlib.ExitStack() as held:
+        for each in folder.iterdir():
+            if _DATA.fullmatch(each.name) and each.name not in but:
+                for file in itertools.islice(each.glob("*.safetensors"), _MOST_HELD_OPEN * (os.name == "posix")):
+                    with contextlib.suppress(OSError):
+                        held.enter_context(open(file, "rb"))
+                shutil.rmtree(each, ignore_errors=True)
+        threading.Thread(target=held.pop_all().close).start()
 
 
 def _finish(home: Path, data: Path, fields: Mapping[str, Any]) -> Path:

@@ -82,14 +82,9 @@ def write(path: Path, specs: Mapping[str, TensorSpec], tensor: Callable[[str], T
     text += b" " * (-(len(text) + 8) % 16)
 
     def written(file: Any) -> Iterator[Any]:
-        started = 0
         data = (chunk for name in names for chunk in chunks_of(tensor(name)))
         for chunk in itertools.chain([len(text).to_bytes(8, "little") + text], data):
             file.write(chunk)
-            if file.tell() - started >= CHUNK_BYTES and hasattr(os, "posix_fadvise"):
-                # This sets the disk to work now, and not only at the sync. Pages that it has yet to write stay cached.
-                os.posix_fadvise(file.fileno(), started, file.tell() - started, os.POSIX_FADV_DONTNEED)
-                started = file.tell()
             yield chunk
 
     with open(path, "xb") as file:

@@ -21,7 +21,7 @@ from shardplan.ops.samples import Sample, sample
 
 _CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
 _CPU_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_WORTH_A_LOOK = 256
+_BAND = 256
 
 
 def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
@@ -75,13 +75,22 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
 def _skipping_the_future(op: Op, *args: Any, **kwargs: Any) -> Any:
     """A traced model can't tell that its mask is causal. A kernel that is told so does half the work."""
     named = schema.named_arguments(op, args, kwargs)
-    mask, shape = named["attn_mask"], (named["query"].shape[-2], named["key"].shape[-2])
-    if type(mask) is Tensor and min(shape) >= _WORTH_A_LOOK and mask.shape[-2:] == shape and not named["is_causal"]:
-        if bool((mask[..., 0, -1] == -torch.inf).all()):
-            causal = mask.new_full(shape, -torch.inf).triu_(1).expand_as(mask)
-            if (only := torch.equal(mask, causal)) or torch.equal(mask + causal, mask):
-                args, kwargs = schema.call_form(op, {**named, "is_causal": True, "attn_mask": None if only else mask})
+    mask, length = named["attn_mask"], named["query"].shape[-2]
+    if type(mask) is Tensor and length >= _BAND and mask.shape[-2:] == (length, length) and not named["is_causal"]:
+        # In bands of rows: all but a square on the diagonal is then a rectangle, which a reduction reads in one pass.
+        causal = mask.new_full((_BAND, _BAND), -torch.inf).triu_(1)
+        bands = [
+            (rows[..., :at], rows[..., at : at + _BAND], rows[..., at + _BAND :], causal[: length - at, : length - at])
+            for at, rows in zip(range(0, length, _BAND), mask.split(_BAND, -2), strict=True)
+        ]
+        if all(torch.equal(now + due, now) and _is_all(future, -torch.inf) for _, now, future, due in bands):
+            only = all(torch.equal(now, due.expand_as(now)) and _is_all(past, 0) for past, now, _, due in bands)
+            args, kwargs = schema.call_form(op, {**named, "is_causal": True, "attn_mask": None if only else mask})
     return op(*args, **kwargs)
+
+
+def _is_all(x: Tensor, value: float) -> bool:
+    return not x.numel() or bool(x.amax() == value and (value == -torch.inf or x.amin() == value))
 
 
 faster_forms.update({op: partial(_skipping_the_future, op) for op in (_CPU, _CPU_BACKWARD)})
