@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -9,7 +10,16 @@ import torch
 import torch.nn.functional as F
 import transformers
 from support import models
-from support.compare import SLOW_CORES, assert_near, assert_same_step, pair, peak_bytes, rank, whole_mesh
+from support.compare import (
+    SLOW_CORES,
+    assert_near,
+    assert_same_gradients,
+    assert_same_step,
+    pair,
+    peak_bytes,
+    rank,
+    whole_mesh,
+)
 from support.shards import scatter
 from torch import nn
 
@@ -17,6 +27,7 @@ import shardplan as sp
 from shardplan import B, S
 from shardplan.core.signatures import Split
 from shardplan.moe import MoE, experts
+from shardplan.ops.registry import faster_forms
 from shardplan.planner import search
 
 ACTIVATIONS = {"silu": F.silu, "relu": F.relu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
@@ -44,10 +55,11 @@ def by_a_loop(layer, x, mask=None, drawn=None):
 
 
 def check(layer, plain, x, mask=None, drawn=None):
-    ours, theirs, outer = x.clone().requires_grad_(), x.clone().requires_grad_(), torch.randn_like(x)
+    ours, theirs = x.clone().requires_grad_(), x.clone().requires_grad_()
     layer.zero_grad(), plain.zero_grad()
     got = layer(ours, mask)
     want, loss, routed, dropped = by_a_loop(plain, theirs, mask, drawn)
+    outer = torch.randn_like(x)
     ((got * outer).sum() + 3 * layer.balance_loss).backward()
     ((want * outer).sum() + 3 * loss).backward()
     assert (layer.tokens_routed.tolist(), layer.tokens_dropped.tolist()) == (routed, dropped)
@@ -86,8 +98,9 @@ def test_one_process(settings, device, monkeypatch):
         MoE(6, 7, 5, dtype=torch.float64, device=device, **settings),
         (each.to(device) for each in batch()),
     )
-    drawn = torch.rand(15, dtype=torch.float64, device=device) if layer.gate == "gshard" else None
-    monkeypatch.setattr(torch, "rand_like", lambda _: drawn)
+    numbers = torch.randint(1 << 24, (15,), device=device)
+    drawn = numbers / (1 << 24) if layer.gate == "gshard" else None
+    monkeypatch.setattr(torch, "randint", lambda *_, **__: numbers)
     for each in (None, mask):
         assert any(check(layer, copy.deepcopy(layer), x, each, drawn)) == ("capacity_factor" in settings)
     check(layer.eval(), copy.deepcopy(layer), x)
@@ -210,20 +223,24 @@ def test_the_op_is_well_formed_and_frees_what_it_keeps():
         assert_near(experts.experts(*arguments).float(), y, tolerance=0.05)
 
 
-def dropping_at_random():
-    layer, x = MoE(6, 7, 4, gate="gshard"), torch.randn(400, 6)
-    layer, plain = pair(layer, x, strategy="data")
-    for each in (layer, plain):
-        each.router.weight.data.mul_(4)
-        each(x).sum().backward()
-    second = (x @ plain.router.weight.T).topk(2).values.softmax(1)[:, 1]
-    assert abs(layer.tokens_dropped.sum() - (1 - 2 * second).sum()) < 40
-    assert_same_step(layer.eval(), plain.eval(), x)
-    return layer.tokens_dropped.tolist()
+def dropping_at_random(shape):
+    plain, x = MoE(6, 7, 4, gate="gshard", capacity_factor=0.9, dtype=torch.float64), torch.randn(40, 6).double()
+    plain.router.weight.data.mul_(4)
+    layer, plain = pair(plain, x.clone().requires_grad_(), mesh=sp.Mesh(shape), strategy="data")
+    draws, real = [], torch.ops.aten.randint.default
+    with mock.patch.dict(faster_forms, {real: lambda *a, **k: (draws.append(real(*a, **k)), draws[-1])[1]}):
+        state = torch.get_rng_state()
+        layer(x.clone().requires_grad_(), None)
+        torch.set_rng_state(state)
+        dropped = check(layer, plain, x, drawn=draws[0] / (1 << 24))
+        layer(x.clone().requires_grad_(), None)
+    assert not torch.equal(draws[0], draws[-1])
+    return dropped
 
 
-def test_random_routing_in_a_plan(ranks):
-    assert ranks(2).run(dropping_at_random) == [[0] * 4] * 2
+def test_random_routing_drops_the_same_tokens_on_any_ranks(ranks):
+    first, *others = (ranks(math.prod(shape)).run(dropping_at_random, shape)[0] for shape in [(1,), (3,), (2, 2)])
+    assert any(first) and others == [first] * 2
 
 
 def own_experts_only():
@@ -263,6 +280,30 @@ def test_the_planner_chooses(sizes, tokens, way):
         == {"r": (S(0),), "h": (S(1, outer=2),), "t": plan.layouts["1.experts.up_proj"]}[way]
     )
     assert not plan.without_rule
+
+
+def with_the_other_features():
+    """Recomputation under a limit, autocast, and each rank's own rows."""
+    model, _ = models.mixtral()
+    with pytest.raises(sp.NoPlanFits) as refused:
+        sp.plan(model, batch := models.text(4, 32), mesh=whole_mesh(), machine=SLOW_CORES, memory_limit=1)
+    limit = re.search('memory_limit="(.*?)"', str(refused.value))[1]
+    model, plain = pair(model, batch, memory_limit=limit)
+    assert sp.plan_of(model).recomputed
+    assert_same_step(model, plain, batch)
+
+    x = torch.randn(5, 6)
+    own = x[:1] if rank() else x[1:]
+    layer, plain = pair(MoE(6, 7, 4, capacity_factor=0.7), own, inputs="local")
+    for each, rows in ((layer, own), (plain, x.roll(-1, 0))):
+        (each(rows).square().mean() + each.balance_loss).backward()
+    assert_same_gradients(layer, plain)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_near(layer(own), plain(x.roll(-1, 0)).split(4)[rank()], tolerance=0.05)
+
+
+def test_with_the_other_features(new_ranks):
+    new_ranks(2).run(with_the_other_features)
 
 
 def unmodified(name, settings):

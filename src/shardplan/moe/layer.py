@@ -15,6 +15,7 @@ from shardplan.moe.experts import ACTIVATIONS, experts
 from shardplan.moe.routing import prune_gate_by_capacity, random_routing
 
 _ROUTES_OF = {"topk": None, "switch": 1, "gshard": 2}
+_RESOLUTION = 1 << 24
 
 
 class Experts(nn.Module):
@@ -119,7 +120,9 @@ class MoE(nn.Module):
         self.balance_loss = (routed * chances.sum(0) / routes / routes).sum() * (self.num_experts * self.top_k)
         kept = ids
         if self.gate == "gshard" and self.training:
-            kept = random_routing(kept, weights.detach(), torch.rand_like(weights[:, 1]))
+            # A plan never splits randint, so the numbers don't depend on the ranks.
+            drawn = torch.randint(_RESOLUTION, ids.shape[:1], device=x.device)
+            kept = random_routing(kept, weights.detach(), drawn / _RESOLUTION)
         if self.capacity_factor is not None:
             capacity = ((routes // self.top_k).double() * (self.capacity_factor * self.top_k) / self.num_experts).ceil()
             kept = prune_gate_by_capacity(kept, capacity.minimum(routes).long().expand(self.num_experts))

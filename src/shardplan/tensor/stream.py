@@ -52,8 +52,9 @@ def seed_for(key: int, *numbers: int) -> int:
 
 
 def shard_number(choices: Sequence[Choice], coordinate: Coordinate) -> tuple[int, ...]:
-    """Numbers that differ between the shards of an op, and agree between its replicas."""
-    return tuple(index if isinstance(choice, Split) else 0 for choice, index in zip(choices, coordinate, strict=True))
+    """Numbers that differ between the shards of an op, and agree between its replicas. Unsplit, on any mesh too."""
+    numbers = [index if isinstance(choice, Split) else 0 for choice, index in zip(choices, coordinate, strict=True)]
+    return tuple(numbers) if any(isinstance(choice, Split) for choice in choices) else (0,)
 
 
 def generators_of(device: torch.device) -> list[torch.Generator]:
