@@ -17,6 +17,7 @@ from shardplan.core.mesh import Mesh
 from shardplan.core.routes import route
 from shardplan.core.sbp import B, P, S
 from shardplan.core.shards import local_shape
+from shardplan.kernels.matmul.op import matmul
 
 
 def _seconds(run: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
@@ -43,7 +44,7 @@ def device_rates(device: torch.device) -> dict[str, float]:
     long, tiny = [ones(scale**2 << 21) for _ in range(4)], ones(1)
     weights, grads, first, second = ([each] for each in long)
     rates = {
-        "matmul_rate": 2 * n**3 / _seconds(lambda: a @ a, device),
+        "matmul_rate": 2 * n**3 / _seconds(lambda: matmul(a, a), device),
         "conv_rate": 2 * kernel[0].numel() * x.numel() / _seconds(lambda: torch.conv2d(x, kernel, padding=1), device),
         "memory_bandwidth": 3 * long[0].nbytes / _seconds(lambda: long[0] + long[1], device),
         "op_overhead": _seconds(lambda: [tiny + tiny for _ in range(100)], device) / 100,

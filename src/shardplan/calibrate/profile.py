@@ -22,6 +22,7 @@ from shardplan.comm.agreement import digest, from_all, from_first
 from shardplan.core.errors import ShardplanError
 from shardplan.core.machine import Machine
 from shardplan.core.mesh import Mesh
+from shardplan.kernels.processor import replaces_products
 
 _remote_links: dict[tuple[Any, ...], dict[str, tuple[float, float]]] = {}
 _OPS_IN_A_COLLECTIVE = 20
@@ -132,6 +133,7 @@ def _cache_file(device: torch.device, ranks: int) -> Path:
         hardware,
         torch.get_num_threads(),
         torch.__version__,
+        replaces_products(),
         ranks,
     )
     folder = os.environ.get("SHARDPLAN_CACHE") or platformdirs.user_cache_dir("shardplan")

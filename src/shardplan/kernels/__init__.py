@@ -1,7 +1,8 @@
-"""Tuned kernels, one folder each: the op with its rule, the CPU schemes, and the Triton kernels.
+"""Tuned kernels. A folder holds an op with its rule, its CPU schemes, and any Triton kernels.
 
 LLVM and Triton are imported by the first call that needs them.
 """
 
-from shardplan.kernels.argmax import rule  # noqa: F401  (these register ops and rules)
+from shardplan.kernels import attention  # noqa: F401  (these register ops, rules and faster forms)
+from shardplan.kernels.argmax import rule  # noqa: F401
 from shardplan.kernels.number_count import op  # noqa: F401

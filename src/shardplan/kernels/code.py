@@ -28,6 +28,10 @@ def _size(scalar: Any) -> int:
     return scalar.width // 8 if isinstance(scalar, ir.IntType) else 4 if isinstance(scalar, ir.FloatType) else 8
 
 
+def _name(vector: Any) -> str:
+    return f"v{vector.type.count}{vector.type.element.intrinsic_name}"
+
+
 def _operator(on_integers: str, on_floats: str = "", *condition: str) -> Callable[[Value, Any], Value]:
     def apply(self: Value, other: Any) -> Value:
         a, b = self.paired(other)
@@ -77,9 +81,14 @@ class Value:
         first = self.code.builder.insert_element(ir.VectorType(self.scalar, lanes)(None), self.ir, I32(0))
         return Value(self.code, first).shuffled([0] * lanes)
 
-    def shuffled(self, lanes: list[int]) -> Value:
+    def shuffled(self, lanes: list[int], second: Value | None = None) -> Value:
+        """The lanes of `second` are numbered after its own."""
         order = ir.VectorType(I32, len(lanes))(lanes)
-        return Value(self.code, self.code.builder.shuffle_vector(self.ir, self.ir, order))
+        return Value(self.code, self.code.builder.shuffle_vector(self.ir, (second or self).ir, order))
+
+    def plus_product(self, a: Value, b: Value) -> Value:
+        """In one instruction, where the processor has it."""
+        return Value(self.code, self.code.call(f"fmuladd.{_name(own := self.ir)}", own.type, *a.paired(b), own))
 
     def spread(self, join: Callable[[Value, Value], Value]) -> Value:
         """All lanes joined into one result, which every lane gets."""
@@ -163,13 +172,25 @@ class Array:
 
     def prefetch(self, offset: Value | int) -> None:
         """Start fetching the cache line of an entry, which need not exist."""
-        builder, kind = self._code.builder, ir.FunctionType(ir.VoidType(), [_POINTER, I32, I32, I32])
-        function = builder.module.globals.get(name := "llvm.prefetch.p0") or ir.Function(builder.module, kind, name)
-        builder.call(function, [(self + offset)._address, I32(0), I32(3), I32(1)])
+        self._code.call("prefetch.p0", ir.VoidType(), (self + offset)._address, I32(0), I32(3), I32(1))
+
+    def load_where(self, mask: Value) -> Value:
+        """A vector of the first entries. Those that `mask` leaves out need not exist, and read as 0."""
+        zero = ir.VectorType(self.scalar, mask.lanes)(None)
+        name = f"masked.load.{_name(zero)}.p0"
+        return Value(self._code, self._code.call(name, zero.type, self._address, I32(1), mask.ir, zero))
+
+    def store_where(self, mask: Value, value: Value) -> None:
+        name = f"masked.store.{_name(vector := value.ir)}.p0"
+        self._code.call(name, ir.VoidType(), vector, self._address, I32(1), mask.ir)
+
+    def where(self, condition: Value, other: Array) -> Array:
+        return Array(self._code, self._code.builder.select(condition.ir, self._address, other._address), self.scalar)
 
 
 class Code:
-    """A function that every thread runs on one block of 8-byte words: the next task, their number, the arguments."""
+    """A function that every thread runs on one block of 8-byte words: the next task, their number, the next thread's
+    number, and the arguments."""
 
     def __init__(self) -> None:
         self.module = ir.Module()
@@ -177,7 +198,7 @@ class Code:
         self._stack = function.append_basic_block()
         self.builder = ir.IRBuilder(function.append_basic_block())
         ir.IRBuilder(self._stack).branch(self.builder.block)
-        self._block, self._words = function.args[0], 2
+        self._block, self._words = function.args[0], 3
         self._exits: list[Any] = []
 
     def _argument(self, scalar: Any) -> Value:
@@ -194,6 +215,14 @@ class Code:
 
     def arrays(self, *scalars: Any) -> list[Array]:
         return [Array(self, self.builder.inttoptr(self._argument(I64).ir, _POINTER), scalar) for scalar in scalars]
+
+    def call(self, intrinsic: str, result: Any, *arguments: Any) -> Any:
+        name, kind = f"llvm.{intrinsic}", ir.FunctionType(result, [each.type for each in arguments])
+        return self.builder.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), arguments)
+
+    def thread(self) -> Value:
+        """A number of this thread's own, less than torch's count of threads. A kernel may ask once."""
+        return (Array(self, self._block, I64) + 2).add_atomically(self.constant(1))
 
     def constant(self, number: Any, scalar: Any = I64) -> Value:
         return Value(self, scalar(number))

@@ -99,7 +99,7 @@ class Launch:
 
     def __call__(self, *arrays: Tensor) -> None:
         """Run the tasks, without the interpreter's lock."""
-        block = array("q", (0, self.tasks, *map(Tensor.data_ptr, arrays), *self.words))
+        block = array("q", (0, self.tasks, 0, *map(Tensor.data_ptr, arrays), *self.words))
         if self.threads == 1:
             self.function(block.buffer_info()[0])
         elif _process.region:

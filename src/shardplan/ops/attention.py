@@ -5,23 +5,20 @@ Factors: b is the batch, h the key-value heads, r the query heads for each of th
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.core.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard, zero_results
 from shardplan.ops.notation import Named, Outputs, call_with, pattern, tensor_names
-from shardplan.ops.registry import aten, faster_forms, rule
+from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import Sample, sample
 
-_CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
-_CPU_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_BAND = 256
+CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
@@ -35,7 +32,7 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
         return None
     names, backward = tensor_names(op), "out" in named
     # A causal mask depends on where a query stands, and the CUDA kernels pad the queries' dim of their logsumexp.
-    q = "q" if op in (_CPU, _CPU_BACKWARD) and not named["is_causal"] else "_"
+    q = "q" if op in (CPU, CPU_BACKWARD) and not named["is_causal"] else "_"
     per_query, per_key = ["b", "(h r)", q, "_"], ["b", "h", "_", "_"]
 
     def entry(name: str, spec: TensorSpec | None) -> list[str]:
@@ -72,30 +69,6 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
     )
 
 
-def _skipping_the_future(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """A traced model can't tell that its mask is causal. A kernel that is told so does half the work."""
-    named = schema.named_arguments(op, args, kwargs)
-    mask, length = named["attn_mask"], named["query"].shape[-2]
-    if type(mask) is Tensor and length >= _BAND and mask.shape[-2:] == (length, length) and not named["is_causal"]:
-        # In bands of rows: all but a square on the diagonal is then a rectangle, which a reduction reads in one pass.
-        causal = mask.new_full((_BAND, _BAND), -torch.inf).triu_(1)
-        bands = [
-            (rows[..., :at], rows[..., at : at + _BAND], rows[..., at + _BAND :], causal[: length - at, : length - at])
-            for at, rows in zip(range(0, length, _BAND), mask.split(_BAND, -2), strict=True)
-        ]
-        if all(torch.equal(now + due, now) and _is_all(future, -torch.inf) for _, now, future, due in bands):
-            only = all(torch.equal(now, due.expand_as(now)) and _is_all(past, 0) for past, now, _, due in bands)
-            args, kwargs = schema.call_form(op, {**named, "is_causal": True, "attn_mask": None if only else mask})
-    return op(*args, **kwargs)
-
-
-def _is_all(x: Tensor, value: float) -> bool:
-    return not x.numel() or bool(x.amax() == value and (value == -torch.inf or x.amin() == value))
-
-
-faster_forms.update({op: partial(_skipping_the_future, op) for op in (_CPU, _CPU_BACKWARD)})
-
-
 def _aligned(bias: Tensor) -> Tensor:
     """The memory-efficient kernel wants every row of a bias to start at a multiple of 8 entries."""
     if all(stride % 8 == 0 for stride in bias.stride()[:-1]):
@@ -106,12 +79,12 @@ def _aligned(bias: Tensor) -> Tensor:
 _Q, _KV, _LSE = (3, 4, 5, 8), (3, 2, 6, 8), (3, 4, 5)
 _FULL, _SEED = (3, 4, 6, 8), lambda: torch.zeros((), dtype=torch.int64)
 _SAMPLES: dict[Op, list[Sample]] = {
-    _CPU: [
+    CPU: [
         sample(_Q, _KV, _KV, 0.0, True),
         sample(_Q, _KV, _KV, attn_mask=(3, 1, 5, 6)),
         sample(_Q, _FULL, _FULL, attn_mask=(5, 6)),
     ],
-    _CPU_BACKWARD: [
+    CPU_BACKWARD: [
         sample(_Q, _Q, _KV, _KV, _Q, _LSE, 0.0, causal, attn_mask=mask)
         for causal, mask in ((True, None), (False, (1, 4, 5, 6)))
     ],

@@ -1,0 +1,74 @@
+"""Which products go to the kernel, and the ops that it stands in for."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan._torch import schema
+from shardplan._torch.bindings import is_unwatched
+from shardplan.kernels.processor import replaces_products
+from shardplan.ops.registry import aten, faster_forms
+
+LEAST = 4, 4, 48, 1 << 21
+"""Of m, k and n, and of the multiplications in all. Under these, torch is as fast."""
+
+
+@cache
+def pays() -> bool:
+    return replaces_products() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _is_plain(x: Tensor) -> bool:
+    return (
+        is_unwatched(x) and x.is_cpu and x.dtype is torch.float32 and not (x.requires_grad and torch.is_grad_enabled())
+    )
+
+
+def suits(a: Tensor, b: Tensor, ndim: int = 2, out: Tensor | None = None) -> bool:
+    """Whether `product` is right and faster for these. No timing decides, so replicas and reruns get equal bits."""
+    if not (pays() and a.ndim == ndim == b.ndim) or (out is not None and out.stride(-1) != 1):
+        return False
+    (*batch, m, k), (*other, depth, n) = a.shape, b.shape
+    large = m >= LEAST[0] and k >= LEAST[1] and n >= LEAST[2] and a.numel() * n >= LEAST[3]
+    return large and batch == other and k == depth and all(_is_plain(x) and 1 in x.stride()[-2:] for x in (a, b))
+
+
+def product(a: Tensor, b: Tensor, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`addend + a @ b`. `addend` and `out` have the result's shape and contiguous rows, and may be one tensor."""
+    out = a.new_empty(*a.shape[:-1], b.shape[-1]) if out is None else out
+    importlib.import_module("shardplan.kernels.matmul.cpu").run(a, b, addend, out)
+    return out
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """`a @ b`, by the faster kernel."""
+    return product(a, b, out=out) if suits(a, b, 3 if a.ndim == 3 else 2, out) else torch.matmul(a, b, out=out)
+
+
+def _plain(op: Any, ndim: int, a: Tensor, b: Tensor) -> Tensor:
+    return product(a, b) if suits(a, b, ndim) else op(a, b)
+
+
+def _biased(op: Any, ndim: int, bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+    if suits(a, b, ndim) and _is_plain(bias) and all(scale == 1 for scale in scales.values()):
+        if (addend := bias.expand(*a.shape[:-1], b.shape[-1])).stride(-1) == 1:
+            return product(a, b, addend)
+    return op(bias, a, b, **scales)
+
+
+FORMS = {
+    op.default: partial(form, schema.entry_point(op.default), ndim)
+    for op, form, ndim in (
+        (aten.mm, _plain, 2),
+        (aten.bmm, _plain, 3),
+        (aten.addmm, _biased, 2),
+        (aten.baddbmm, _biased, 3),
+    )
+}
+if pays():
+    faster_forms.update(FORMS)
