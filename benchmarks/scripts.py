@@ -19,7 +19,7 @@ STEPS = 50
 
 
 def train_on_new_lengths(contender: str) -> Iterator[float]:
-    model, _, _, example, _ = distilgpt2()
+    model, _, _, example, *_ = distilgpt2()
     ours = contender == "Shardplan"
     if ours:
         model = shardplan.parallelize(model, example)
@@ -60,7 +60,7 @@ def lengths() -> None:
 
 def generate_tokens(parallel: bool, threads: int) -> Iterator[float]:
     torch.set_num_threads(threads)
-    model, _, _, example, _ = distilgpt2()
+    model, _, _, example, *_ = distilgpt2()
     model = (shardplan.parallelize(model, example) if parallel else model).eval()
     for length in range(
         8, 512, 32

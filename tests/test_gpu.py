@@ -6,11 +6,12 @@ import pytest
 import torch
 from support import models
 from support.compare import assert_same_state, assert_same_step, each_strategy, pair, rank, whole_mesh
+from support.kernels import needs_gpu
 from support.shards import own_part
 
 import shardplan as sp
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = needs_gpu
 
 
 @pytest.fixture

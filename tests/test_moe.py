@@ -20,6 +20,7 @@ from support.compare import (
     rank,
     whole_mesh,
 )
+from support.kernels import each_device
 from support.shards import scatter
 from torch import nn
 
@@ -76,10 +77,7 @@ def batch(rows=3, length=5):
     return x, mask
 
 
-@pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
-)
+@each_device
 @pytest.mark.parametrize(
     "settings",
     [
@@ -346,7 +344,7 @@ def test_experts_that_are_stored_one_by_one_load(ranks, tmp_path, name):
         (lambda: MoE(4, 4, 2, top_k=3), "choose 3 of 2"),
         (lambda: MoE(4, 4, 4, gate="swich"), "Did you mean 'switch'"),
         (lambda: MoE(4, 4, 4, gate="gshard", top_k=3), "is top-2"),
-        (lambda: MoE(4, 0, 4), "d_hidden must be a positive integer"),
+        (lambda: MoE(4, 0, 4), "d_hidden must be an integer, 1 or more"),
         (lambda: MoE(4, 4, 4, capacity_factor=0), "capacity_factor must be a positive"),
         (lambda: MoE(4, 4, 4)(torch.zeros(2, 8)), "d_model=4"),
         (lambda: MoE(4, 4, 4)(torch.zeros(2, 4), torch.ones(3)), "an entry for each token"),

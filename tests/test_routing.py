@@ -6,14 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.compare import rank
+from support.kernels import each_device
 
 import shardplan as sp
 from shardplan import moe
 
-each_device = pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
-)
 t = torch.tensor
 
 

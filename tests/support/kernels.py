@@ -9,6 +9,8 @@ import torch
 from shardplan.kernels import jit, library
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 each_backend = pytest.mark.parametrize(
     "backend",
     [
@@ -17,7 +19,7 @@ each_backend = pytest.mark.parametrize(
             "interpreter",
             marks=pytest.mark.skipif(not HAS_TRITON or torch.cuda.is_available(), reason="needs Triton and no GPU"),
         ),
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+        pytest.param("cuda", marks=needs_gpu),
     ],
     indirect=True,
 )

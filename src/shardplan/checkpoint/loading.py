@@ -27,6 +27,7 @@ from shardplan.checkpoint.saving import SAME_CALL
 from shardplan.comm import world
 from shardplan.comm.agreement import failing_together, require_same
 from shardplan.core import files
+from shardplan.core.checks import check_names
 from shardplan.core.errors import ShardplanError, ShardplanWarning
 from shardplan.core.sbp import Layout, replicated
 from shardplan.core.strides import memory_order
@@ -113,7 +114,7 @@ class _Loader:
 
     def prepare(self, name: str) -> Fill:
         """Checks that the object fits, and gives the function that fills it."""
-        files.check_names([name], [each for each in self._checkpoint.objects if each not in GENERATORS], "saved object")
+        check_names([name], [each for each in self._checkpoint.objects if each not in GENERATORS], "saved object")
         item, saved, state = self.objects[name], self._checkpoint.objects[name], self._state(name)
         if (kind := kind_of(item)) != saved["kind"]:
             raise ShardplanError(

@@ -18,6 +18,7 @@ from shardplan.checkpoint.objects import unwrapped
 from shardplan.comm import world
 from shardplan.comm.agreement import failing_together, require_same
 from shardplan.core import files
+from shardplan.core.checks import check_names, listed
 from shardplan.core.errors import ShardplanError
 from shardplan.tensor.global_tensor import GlobalTensor, gather
 
@@ -60,9 +61,9 @@ def export(path: files.PathLike, out: files.PathLike, name: str | None = None) -
     checkpoint = Checkpoint(path)
     models = [each for each, saved in checkpoint.objects.items() if saved["kind"] == "module"]
     if name is None and len(models) != 1:
-        advice = f"Choose one of {files.listed(models)} with --object." if models else "Save one, as in model=model."
+        advice = f"Choose one of {listed(models)} with --object." if models else "Save one, as in model=model."
         raise ShardplanError(f"{checkpoint.folder} holds {len(models)} models. {advice}")
-    files.check_names([name := name or models[0]], models, "model")
+    check_names([name := name or models[0]], models, "model")
     state = tree.entries(checkpoint.objects[name]["states"][0])
     stored = {key: found for key, data in state.items() if (found := tree.tensor_name(data))}
     specs = {key: checkpoint.tensors[each].spec for key, each in stored.items()}

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from shardplan.core import files
+from shardplan.core.checks import check_names
 from shardplan.core.errors import ShardplanError
 from shardplan.core.source import where_raised
 
@@ -22,7 +23,7 @@ _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 def build(name: str, rows: int | None, length: int | None, dtype: str, ranks: int) -> tuple[nn.Module, Any]:
     dtype = next((full for full, short in _DTYPES.items() if dtype == short), dtype)
-    files.check_names([dtype], _DTYPES, "dtype")
+    check_names([dtype], _DTYPES, "dtype")
     path = Path(name).expanduser()
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the JSON.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
+from shardplan.core.checks import check_count
 from shardplan.core.errors import ShardplanError
 
 SPARSITY = 0.999
@@ -51,8 +52,3 @@ def check_sparsity(given: Any) -> tuple[float, ...]:
             f"sparsity must be in [0, 1), or be a list of such numbers, not {given!r}. 0.999 sends one entry in 1,000."
         )
     return tuple(map(float, steps))
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ShardplanError(f"{name} must be an integer, {least} or more, not {value!r}.")

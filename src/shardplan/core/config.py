@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, Literal, get_args
 
+from shardplan.core.checks import check_names, listed
 from shardplan.core.compression import Compression
 from shardplan.core.errors import ShardplanError
-from shardplan.core.files import check_names, listed
 from shardplan.core.machine import Machine
 from shardplan.core.optimizers import OPTIMIZERS
 from shardplan.core.sbp import SBP

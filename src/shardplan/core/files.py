@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -83,14 +82,3 @@ def write(path: PathLike, text: str) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise ShardplanError(f"Can't write {os.fspath(path)}: {error.strerror}. Choose another path.") from None
-
-
-def check_names(given: Collection[str], known: Collection[str], noun: str) -> None:
-    if unknown := [name for name in given if name not in known]:
-        guesses = [guess for name in unknown for guess in difflib.get_close_matches(name, known, 1)]
-        hint = f" Did you mean {listed(guesses)}?" if guesses else ""
-        raise ShardplanError(f"Unknown {noun} {listed(unknown)}.{hint} The {noun}s are {listed(known)}.")
-
-
-def listed(names: Collection[Any]) -> str:
-    return ", ".join(map(repr, names))

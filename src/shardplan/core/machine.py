@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from shardplan.core import files
+from shardplan.core.checks import check_names
 from shardplan.core.errors import ShardplanError
 from shardplan.core.mesh import Mesh
 from shardplan.core.units import parse_size
@@ -91,7 +92,7 @@ class Machine:
     @staticmethod
     def preset(name: str) -> Machine:
         """A cluster of "a100" or "h100" GPUs, 8 to a machine, from published peak figures. None was measured."""
-        files.check_names([key := str(name).lower()], _PRESETS, "preset")
+        check_names([key := str(name).lower()], _PRESETS, "preset")
         float32, half, memory_bandwidth, nvlink, network = _PRESETS[key]
         return Machine(
             source=f"published figures for the {key.upper()} SXM 80 GB, at an assumed {_REACHED:.0%} of each peak",
@@ -118,7 +119,7 @@ class Machine:
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Machine:
         given = files.without_header(data, "machine")
-        files.check_names(given, [each.name for each in fields(Machine)], "field")
+        check_names(given, [each.name for each in fields(Machine)], "field")
         return Machine(**given)
 
     def save(self, path: files.PathLike) -> None:
@@ -148,7 +149,7 @@ def _checked(name: str, value: Any, optional: bool) -> Any:
         return parse_size(value, f"Machine's {name}")
     if name == "collectives":
         if isinstance(value, Mapping) and all(isinstance(x, list | tuple) and len(x) == 2 for x in value.values()):
-            files.check_names(value, [f"{a} {b}" for a in ("local", "remote") for b in COLLECTIVES], "collective")
+            check_names(value, [f"{a} {b}" for a in ("local", "remote") for b in COLLECTIVES], "collective")
             return {key: tuple(_checked(f"{name}[{key!r}]", x, False) for x in pair) for key, pair in value.items()}
         valid, wanted = False, 'like {"local all-reduce": [latency, bandwidth]}'
     elif name in ("source", "device"):

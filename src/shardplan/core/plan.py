@@ -86,9 +86,9 @@ class Plan:
 
     def save(self, path: files.PathLike) -> None:
         """Write the plan as JSON. `parallelize(..., plan=Plan.load(path))` then skips the search."""
-        from shardplan.core.plan_file import plan_text
+        from shardplan.core.plan_file import plan_json
 
-        files.write(path, plan_text(self))
+        files.write(path, plan_json(self))
 
     @staticmethod
     def load(path: files.PathLike) -> Plan:

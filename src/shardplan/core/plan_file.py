@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardplan.core import files
+from shardplan.core.checks import check_names
 from shardplan.core.errors import ShardplanError
 from shardplan.core.machine import Machine
 from shardplan.core.mesh import Mesh
@@ -94,7 +95,7 @@ def plan_to_json(plan: Plan, compared: bool = True) -> dict[str, Any]:
     return files.with_header({**head, "parameters": parameters, **rest}, "plan")
 
 
-def plan_text(plan: Plan) -> str:
+def plan_json(plan: Plan) -> str:
     """JSON with a line for each parameter, module and op."""
 
     def lines(value: Any, depth: int) -> str:
@@ -110,7 +111,7 @@ def plan_from_json(data: Mapping[str, Any]) -> Plan:
     given = files.without_header(data, "plan")
     if missing := [name for name in ("mesh", "parameters") if name not in given]:
         raise ShardplanError(f"The field {missing[0]!r} is missing. Pass a file that Plan.save wrote.")
-    files.check_names(given, ["mesh", "step_time", "comparison", "parameters", "machine", *_READERS], "field")
+    check_names(given, ["mesh", "step_time", "comparison", "parameters", "machine", *_READERS], "field")
     mesh = _at("mesh", Mesh, given["mesh"])
 
     def parameter(value: Any) -> Any:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.core.compression import MIN_NUMEL, SPARSITY, check_count
+from shardplan.core.checks import check_amount, check_count, check_names
+from shardplan.core.compression import MIN_NUMEL, SPARSITY
 from shardplan.core.errors import ShardplanError
-from shardplan.core.files import check_names
 from shardplan.dgc.exchange import Exchange, Pairs, Total, as_dense, summed
-from shardplan.dgc.optimizer import CompressingOptimizer, check_amount, send_compressed, send_whole
+from shardplan.dgc.optimizer import CompressingOptimizer, send_compressed, send_whole
 from shardplan.dgc.shares import Share
 from shardplan.kernels.compress.reference import Operands, Update, decayed
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from shardplan.comm import world
 from shardplan.comm.agreement import digest, failing_together, require_same
-from shardplan.core.compression import check_count, check_sparsity, entries_sent
+from shardplan.core.checks import check_amount, check_count
+from shardplan.core.compression import check_sparsity, entries_sent
 from shardplan.core.errors import ShardplanError
 from shardplan.dgc.exchange import Exchange, Receiver
 from shardplan.dgc.shares import Share
@@ -23,12 +23,6 @@ from shardplan.tensor.global_tensor import GlobalTensor
 
 _SAME = "Every rank must give the optimizer the same parameters and settings, and a scheduler the same numbers."
 _ABSENT, _DENSE = -2, -1
-
-
-def check_amount(name: str, value: Any) -> None:
-    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) < math.inf:
-        raise ShardplanError(f"{name} must be a finite number, 0 or more, not {value!r}.")
 
 
 class CompressingOptimizer(torch.optim.Optimizer):

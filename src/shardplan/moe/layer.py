@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardplan.core.checks import check_count, check_names
 from shardplan.core.errors import ShardplanError
-from shardplan.core.files import check_names
 from shardplan.kernels.number_count.op import number_count
 from shardplan.moe.experts import ACTIVATIONS, experts
 from shardplan.moe.routing import prune_gate_by_capacity, random_routing
@@ -72,14 +72,9 @@ class MoE(nn.Module):
         super().__init__()
         check_names([str(gate)], _ROUTES_OF, "gate")
         check_names([str(activation)], ACTIVATIONS, "activation")
-        for name, size in {
-            "d_model": d_model,
-            "d_hidden": d_hidden,
-            "num_experts": num_experts,
-            "top_k": top_k,
-        }.items():
-            if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
-                raise ShardplanError(f"{name} must be a positive integer, not {size!r}.")
+        sizes = {"d_model": d_model, "d_hidden": d_hidden, "num_experts": num_experts, "top_k": top_k}
+        for name, size in sizes.items():
+            check_count(name, size, 1)
         if (fixed := _ROUTES_OF[gate]) and top_k not in (2, fixed):
             raise ShardplanError(
                 f'gate={gate!r} is top-{fixed}, not top_k={top_k}. Leave top_k out, or use gate="topk".'
