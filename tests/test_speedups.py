@@ -13,6 +13,7 @@ from torch import nn
 
 import shardplan as sp
 from shardplan._torch import inductor
+from shardplan.kernels import attention
 
 
 def ops_in(run):
@@ -99,6 +100,34 @@ def attending():
     with torch.profiler.profile(record_shapes=True) as profile:
         assert_near(model(x, causal), plain(x, causal))
     assert [each.concrete_inputs[4] for each in profile.events() if "for_cpu" in each.name] == [True, False]
+
+
+class ChangingMask(nn.Linear):
+    """Two layers share a causal mask. The third's is not causal, and can be computed in the same memory."""
+
+    def forward(self, x, bias):
+        mask = bias * 2
+        for layer in range(3):
+            mask = mask.clamp_min(-1) if layer == 2 else mask
+            x = F.scaled_dot_product_attention(*super().forward(x).chunk(3, -1), attn_mask=mask)
+        return x
+
+
+def attending_in_layers():
+    x, bias = torch.randn(2, 2, 300, 8), torch.full((2, 1, 300, 300), -torch.inf).triu(1)
+    model, plain = pair(ChangingMask(8, 24), (x, bias))
+    with mock.patch.object(attention, "_as_causal", wraps=attention._as_causal) as look:
+        assert_same_step(model, plain, (x, bias))
+    assert look.call_count == 2
+    for _ in range(2):
+        with torch.no_grad():
+            assert_near(model(x, bias), plain(x, bias))
+        bias.numpy()[..., 7, 290] = 0  # torch does not see this write.
+    assert_same_step(model, plain, (x, bias))
+
+
+def test_each_mask_is_looked_at_once_a_step(ranks):
+    ranks(2).run(attending_in_layers)
 
 
 def test_a_mask_that_hides_the_future_is_noticed(ranks):

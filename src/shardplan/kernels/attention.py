@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan._torch import schema
 from shardplan._torch.bindings import is_unwatched
@@ -20,13 +21,15 @@ from shardplan._torch.schema import Op
 from shardplan.kernels.matmul.op import matmul, product, suits
 from shardplan.kernels.processor import replaces_products
 from shardplan.ops.attention import CPU, CPU_BACKWARD
-from shardplan.ops.registry import faster_forms
+from shardplan.ops.registry import faster_forms, prepared_operands
 
 _SAVED = "query", "key", "value", "out", "logsumexp", "grad_out"
 _MASK_ROWS = 256
 BAND, LEAST_LENGTH = 128, 512
 _SCORES = 1 << 19
 """Heads are taken together until a band has so many scores."""
+_verdicts = WeakIdKeyDictionary()
+"""For a mask that can't change: what `_as_causal` gave, or None before it is asked."""
 
 
 def attend(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +37,7 @@ def attend(op: Op, *args: Any, **kwargs: Any) -> Any:
     query, mask = named["query"], named["attn_mask"]
     if is_unwatched(query) and (length := query.shape[-2]) >= _MASK_ROWS:
         if type(mask) is Tensor and mask.shape[-2:] == (length, length) and not named["is_causal"]:
-            named = {**named, **_as_causal(mask)}
+            named = {**named, **_verdict(mask)}
             args, kwargs = schema.call_form(op, named)
         if _suits_bands(named):
             scale = query.shape[-1] ** -0.5 if named["scale"] is None else named["scale"]
@@ -44,7 +47,22 @@ def attend(op: Op, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
+def _unchanging(mask: Tensor) -> Tensor:
+    """A program never writes over memory while a view of it is in use. So all layers can share one look at the mask."""
+    _verdicts[view := mask.view(mask.shape)] = None
+    return view
+
+
 faster_forms.update({op: partial(attend, op) for op in (CPU, CPU_BACKWARD)})
+prepared_operands.update({CPU: (3, _unchanging), CPU_BACKWARD: (len(_SAVED), _unchanging)})
+
+
+def _verdict(mask: Tensor) -> dict[str, Any]:
+    if mask not in _verdicts:
+        return _as_causal(mask)
+    if _verdicts[mask] is None:
+        _verdicts[mask] = _as_causal(mask)
+    return _verdicts[mask]
 
 
 def _as_causal(mask: Tensor) -> dict[str, Any]:
@@ -57,7 +75,7 @@ def _as_causal(mask: Tensor) -> dict[str, Any]:
         only = only and torch.equal(now, due.expand_as(now)) and _is_all(past, 0)
         if not ((only or torch.equal(now + due, now)) and _is_all(future, -torch.inf)):
             return {}
-    return {"is_causal": True, "attn_mask": None if only else mask}
+    return {"is_causal": True, "attn_mask": None} if only else {"is_causal": True}
 
 
 def _future(like: Tensor, size: int) -> Tensor:

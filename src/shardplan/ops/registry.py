@@ -35,6 +35,8 @@ by_tag: dict[Any, Entry] = {}
 """Rules for every pure op that carries a tag, unless the op has its own."""
 faster_forms: dict[Op, Callable[..., Any]] = {}
 """What a rank runs in place of some ops, with the same arguments and results."""
+prepared_operands: dict[Op, tuple[int, Callable[..., Any]]] = {}
+"""A position among an op's tensors, and a function from that tensor to a view. A step calls it once a value."""
 on_change: list[Callable[[], None]] = []
 """Clears the caches that hold what was derived from rules."""
 

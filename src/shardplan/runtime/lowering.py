@@ -21,7 +21,7 @@ from shardplan.core.shards import Shape, effective, local_shape
 from shardplan.core.signatures import Signature, Split
 from shardplan.core.strides import memory_order
 from shardplan.ops.kernel import Shard, is_memory_bound, kernel, overwriting_kernel
-from shardplan.ops.registry import as_sequence, bind
+from shardplan.ops.registry import as_sequence, bind, prepared_operands
 from shardplan.tensor import stream
 from shardplan.tensor.global_tensor import in_memory_order
 from shardplan.tensor.recipes import make_shard
@@ -148,7 +148,7 @@ class Lowering:
 
     def _lower(self, index: int, node: Node, signature: Signature) -> None:
         call, bound = node.call, bind(node.call)
-        inputs = tuple(map(self._get, node.inputs, signature.inputs))
+        inputs = self._prepared(call, list(map(self._get, node.inputs, signature.inputs)))
         outputs = tuple(map(self._define, node.outputs, signature.outputs))
         if (call, signature) not in self._kernels:
             if self._dry:
@@ -181,6 +181,16 @@ class Lowering:
                 **self._labels,
             )
         )
+
+    def _prepared(self, call: Call, inputs: list[Any]) -> tuple[Register, ...]:
+        position, prepare = prepared_operands.get(call.op, (len(inputs), None))
+        if prepare and position < len(inputs) and not self._dry:
+            source = inputs[position]
+            inputs[position] = target = (*source, prepare)
+            if target not in self._made:
+                self._made.add(target)
+                self.instructions.append(Instruction(prepare, (source,), (target,), view=True, **self._labels))
+        return tuple(inputs)
 
     def _fusion(self, node: Node, signature: Signature) -> Hashable | None:
         """Replicas must get the same bits, so their work is never fused with what differs in shape between them."""
