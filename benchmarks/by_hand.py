@@ -27,6 +27,8 @@ def megatron(
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         tied = head is not None and head.weight is embedding.weight
         parallelize_module(embedding, mesh, RowwiseParallel(input_layouts=Replicate()))
+        # The result is a collective still under way. If a compiled block is given that, DTensor's backward raises.
+        embedding.register_forward_hook(lambda _, __, output: output.clone())
         if head is not None:
             parallelize_module(head, mesh, ColwiseParallel(use_local_output=False))
         if tied:
