@@ -15,6 +15,8 @@ import shardplan as sp
 from shardplan._torch import inductor
 from shardplan.kernels import attention
 
+needs_compiler = pytest.mark.skipif(bool(inductor.missing_compiler(torch.device("cpu"))), reason="needs a C++ compiler")
+
 
 def ops_in(run):
     with torch.profiler.profile() as profile:
@@ -35,9 +37,27 @@ def compiling():
     assert not {"aten::tanh", "aten::sigmoid_backward"} & ops_in(lambda: model(x)[0].sum().backward())
 
 
-@pytest.mark.skipif(bool(inductor.missing_compiler(torch.device("cpu"))), reason="needs a C++ compiler")
+@needs_compiler
 def test_compiling_fuses_pointwise_ops(ranks):
     ranks(2).run(compiling)
+
+
+class Masked(Gated):
+    def forward(self, x):
+        places = torch.arange(self.out_features)
+        return super().forward(x)[1] @ ((places[:, None] <= places) & (places != 2)).float()
+
+
+def compiling_around_a_mask():
+    x = torch.randn(5, 4)
+    model, plain = pair(Masked(4, 6), x, strategy="data", compile=True)
+    assert_same_step(model, plain, x)
+    assert {"aten::le", "aten::ne"} <= ops_in(lambda: model(x).sum().backward())
+
+
+@needs_compiler
+def test_masks_are_left_to_the_kernels_of_torch(ranks):
+    ranks(2).run(compiling_around_a_mask)
 
 
 def without_a_compiler():

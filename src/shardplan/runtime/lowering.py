@@ -18,7 +18,7 @@ from shardplan.core.plan import Plan
 from shardplan.core.routes import Kind, Step, route
 from shardplan.core.sbp import Layout, replicated, summed_on
 from shardplan.core.shards import Shape, effective, local_shape
-from shardplan.core.signatures import Signature, Split
+from shardplan.core.signatures import BoundRule, Signature, Split
 from shardplan.core.strides import memory_order
 from shardplan.ops.kernel import Shard, is_memory_bound, kernel, overwriting_kernel
 from shardplan.ops.registry import as_sequence, bind, prepared_operands
@@ -197,6 +197,8 @@ class Lowering:
         bound = bind(node.call)
         if not is_memory_bound(node.call, bound) or bound.exchange_axes(signature) or node.draw is not None:
             return None
+        if self._device.type == "cpu" and _builds_a_mask(bound):
+            return None
         last = self._mesh.coordinate(self._mesh.size - 1)
         shapes = [
             (spec.shape, layout, self._mesh)
@@ -206,6 +208,12 @@ class Lowering:
             return None
         even = all(local_shape(*each) == local_shape(*each, last) for each in shapes)
         return () if even else tuple(isinstance(choice, Split) for choice in signature.choices)
+
+
+def _builds_a_mask(bound: BoundRule) -> bool:
+    """Inductor's C++ stores booleans several times as slowly as torch's own kernels."""
+    exact = not any(spec.dtype.is_floating_point for spec in bound.inputs)
+    return exact and bound.rule.kind != "view" and any(spec.dtype == torch.bool for spec in bound.outputs)
 
 
 def _present(run: Callable[..., Any], call: Call) -> Callable[..., Any]:
