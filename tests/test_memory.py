@@ -2,7 +2,9 @@
 
 import dataclasses
 import re
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 from support import models
@@ -12,6 +14,8 @@ from torch import nn
 import shardplan as sp
 from shardplan import B, Mesh
 from shardplan.core.units import parse_size
+from shardplan.kernels.matmul import op as products
+from shardplan.ops.registry import faster_forms
 
 MACHINE = sp.Machine()
 
@@ -156,3 +160,38 @@ def test_the_predicted_peak_is_what_gets_allocated(new_ranks, make, strategy, ti
     plan, allocated = new_ranks(2).run(allocate, make, settings)[0]
     assert 0.9 * plan.peak_memory <= allocated <= plan.peak_memory
     assert bool(plan.regathered) >= (strategy == "zero")
+
+
+def step_with_own_products():
+    """How many products the kernel ran, and the bytes of LLVM that are resident after them."""
+    model, batch = wide_mlp()
+    with (
+        mock.patch.dict(faster_forms, products.FORMS),
+        mock.patch.object(products, "pays", lambda: True),
+        mock.patch.object(products, "product", wraps=products.product) as product,
+    ):
+        assert_same_step(*pair(model, batch, machine=SLOW_CORES, memory_limit="1GiB"), batch)
+    resident = sum(each.rss for each in psutil.Process().memory_maps() if "libllvmlite" in each.path)
+    assert sp.argmax(batch, 0).equal(batch.argmax(0))  # LLVM still works.
+    return product.call_count, resident
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs Linux's memory maps")
+def test_a_step_under_a_limit_does_not_hold_llvm(new_ranks):
+    for calls, resident in new_ranks(2).run(step_with_own_products):
+        assert calls >= 12
+        assert 0 < resident < 10 * 2**20
+
+
+def test_memory_is_set_aside_for_a_kernel_that_a_step_compiles():
+    class Peaks(nn.Linear):
+        def forward(self, x):
+            return (y := super().forward(x)).sum(), y.argmax(1)
+
+    def set_aside(kind):
+        with torch.device("meta"):
+            model, batch = kind(8192, 8192), torch.empty(4, 8192)
+        plan = sp.plan(model, batch, mesh=Mesh(2), machine=sp.Machine(reserved_memory=2**20))
+        return plan.peak_parts["the process itself"]
+
+    assert set_aside(nn.Linear) < 2 * 2**20 < 80 * 2**20 < set_aside(Peaks)

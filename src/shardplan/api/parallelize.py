@@ -34,6 +34,7 @@ from shardplan.core.files import PathLike
 from shardplan.core.mesh import Mesh, check_mesh
 from shardplan.core.plan import Plan
 from shardplan.core.units import size_text
+from shardplan.kernels.matmul.op import compile_products
 from shardplan.tensor.global_tensor import GlobalTensor
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -112,6 +113,7 @@ def parallelize(
         assert chosen is not None
         begin(3)
         if device.type == "cpu" and (config.memory_limit or chosen.memory_limit not in (None, machine.memory)):
+            compile_products()
             buffers.return_freed_memory()
         materialize(model, chosen, device, stored, keys)
         shard_model(model, chosen, device)

@@ -22,6 +22,7 @@ from shardplan.comm.agreement import digest, from_all, from_first
 from shardplan.core.errors import ShardplanError
 from shardplan.core.machine import Machine
 from shardplan.core.mesh import Mesh
+from shardplan.kernels.matmul.op import pays
 from shardplan.kernels.processor import replaces_products
 
 _remote_links: dict[tuple[Any, ...], dict[str, tuple[float, float]]] = {}
@@ -29,6 +30,8 @@ _OPS_IN_A_COLLECTIVE = 20
 """About as many views and copies pack and unpack one."""
 _RESERVED_ON_CPU = 40 << 20
 """What the solver and the kernels' code and buffers add to a rank's resident memory; see benchmarks/predictions.py."""
+_RESERVED_FOR_PRODUCTS = 20 << 20
+"""What is left of compiling them, where they replace torch's."""
 
 
 def measure(device: torch.device | str, *, refresh: bool = False) -> Machine:
@@ -85,7 +88,8 @@ def _device_figures(device: torch.device, together: int) -> dict[str, Any]:
     memory = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return figures | {"memory": memory // together, "reserved_memory": _RESERVED_ON_CPU}
+    reserved = _RESERVED_ON_CPU + _RESERVED_FOR_PRODUCTS * pays()
+    return figures | {"memory": memory // together, "reserved_memory": reserved}
 
 
 def _link(mesh: Mesh, axis: int, device: torch.device) -> dict[str, tuple[float, float]]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -54,6 +55,14 @@ def keep_freed_memory() -> None:
         _libc().malloc_trim(0)
         _libc().mallopt(_M_MMAP_MAX, 0)
         _libc().mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def return_library_pages(name: str) -> None:
+    """Take a library's unchanged pages out of resident memory. Any that it needs again are read back from its file."""
+    for each in psutil.Process().memory_maps(grouped=False) if psutil.LINUX else ():
+        if name in os.path.basename(each.path).lower() and "w" not in each.perms and not (each.anonymous or each.swap):
+            start, end = (int(address, 16) for address in each.addr.split("-"))
+            _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 @cache

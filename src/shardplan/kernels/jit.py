@@ -71,7 +71,7 @@ class Kernel:
         self.write = write
         self._compiled: dict[tuple[Any, ...], tuple[int, Any]] = {}
 
-    def _compile(self, constants: tuple[Any, ...]) -> tuple[int, Any]:
+    def compile(self, constants: tuple[Any, ...]) -> tuple[int, Any]:
         with _process.lock:
             if constants not in self._compiled:
                 self.write(code := Code(), *constants)
@@ -82,7 +82,7 @@ class Kernel:
 
     def prepare(self, constants: tuple[Any, ...], threads: int, tasks: int, *numbers: float) -> Launch:
         """A kernel takes its arrays first, and then `numbers`."""
-        address, _ = self._compiled.get(constants) or self._compile(constants)
+        address, _ = self._compiled.get(constants) or self.compile(constants)
         words = tuple(_bits(x) if isinstance(x, float) else x for x in numbers)
         return Launch(self.write.__name__, constants, min(threads, tasks), tasks, words, address, _FUNCTION(address))
 

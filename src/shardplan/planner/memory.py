@@ -18,6 +18,8 @@ from shardplan.runtime.program import Program
 _POINTS = 120
 _HOST_BYTES_AN_OP = 16 << 10
 """What tracing, planning and lowering leave in resident memory; see benchmarks/predictions.py."""
+_LLVM_BYTES = 80 << 20
+"""What compiling a tuned CPU kernel adds to that. Products are compiled before the first step, and don't count."""
 
 
 class Memory(NamedTuple):
@@ -100,10 +102,11 @@ def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> M
         results = {backward.owner.get(each, each) for each in lowering.gradients.values()}
         gradients = sum(held for each, first, _, held in spans if each in results and first <= time)
     parts = {**fixed, "gradients": gradients, "activations and temporaries": most - gradients + given}
-    if reserved := plan.machine.reserved_memory:
-        reserved += _HOST_BYTES_AN_OP * len(graph.nodes) * (plan.machine.device == "cpu")
+    if (reserved := plan.machine.reserved_memory) and plan.machine.device == "cpu":
+        tuned = bool(plan.compressed) or any(node.call.op.namespace == "shardplan" for node in graph.nodes)
+        reserved += _HOST_BYTES_AN_OP * len(graph.nodes) + _LLVM_BYTES * tuned
     # A small model also touches less of the libraries.
-    parts["the process itself"] = min(reserved, sum(parts.values()) // 4)
+    parts["the process itself"] = min(reserved, sum(parts.values()) // 3)
     base = sum(parts.values()) - most
     return Memory(base + most, at, _largest_first(parts), {name: _thinned(x, base) for name, x in curves.items()})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.bindings import is_unwatched
+from shardplan.comm.buffers import return_library_pages
 from shardplan.kernels.processor import replaces_products
 from shardplan.ops.registry import aten, faster_forms
 
@@ -21,6 +23,16 @@ LEAST = 4, 4, 48, 1 << 21
 @cache
 def pays() -> bool:
     return replaces_products() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def compile_products() -> None:
+    """Ahead of the steps, so that none has LLVM's code in resident memory beside its tensors."""
+    if pays():
+        from shardplan.kernels.matmul.cpu import multiply
+
+        for turned in itertools.product((False, True), repeat=2):
+            multiply.compile(turned)
+        return_library_pages("llvm")
 
 
 def _is_plain(x: Tensor) -> bool:
