@@ -151,6 +151,7 @@ def test_one_rank_that_evaluates_alone_is_told_who_is_absent(fresh_ranks):
 
 
 def gather_other_tensors():
+    time.sleep(0.8 * (rank() == 1))  # So it gives up when the others have already left.
     with pytest.raises(sp.ShardplanError, match=r"all-gather of a \(\d+, \d+\) tensor.*wait too, but in other calls"):
         sp.gather(MODEL[2 * rank()].weight)
 

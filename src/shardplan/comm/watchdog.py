@@ -26,6 +26,7 @@ _ROLL_CALL = 1.5
 _WARN_AT = 0.1
 """The share of the timeout after which a wait is reported."""
 _VERDICT = "blames "
+"""What a rank leaves in the store when it gives up, before the absent ranks. There may be none."""
 
 
 class _Wait(NamedTuple):
@@ -83,7 +84,7 @@ class Watchdog:
         else:
             cause, remedy = f"the backend failed ({error})", "Check the network."
         self.failure = RankLost(f"Rank {self._rank} gave up waiting in {place}: {cause}. {remedy}")
-        if absent:
+        if absent or late:
             _in_time(lambda: self._store.set(self._key(self._rank), _VERDICT + " ".join(map(str, absent))), _BEAT)
         raise self.failure from error
 
@@ -93,10 +94,10 @@ class Watchdog:
         Unless the wait is `late`, another rank that is silent may only be busy.
         """
         others = [rank for rank in peers if rank != self._rank]
-        silent = _in_time(self._roll_call, _ROLL_CALL + _BEAT)
+        silent = _in_time(lambda: self._roll_call(late), _ROLL_CALL + _BEAT)
         return others if silent is None else [rank for rank in silent if late or rank in others] or silent
 
-    def _roll_call(self) -> list[int]:
+    def _roll_call(self, late: bool) -> list[int]:
         def sign(rank: int) -> str:
             return self._store.get(self._key(rank)).decode() if self._store.check([self._key(rank)]) else ""
 
@@ -108,7 +109,7 @@ class Watchdog:
                 if (now := sign(rank)).startswith(_VERDICT):
                     if blamed := [int(each) for each in now.split()[1:] if int(each) != self._rank]:
                         return blamed
-                if now != before:
+                if now != before or (late and now == _VERDICT):
                     del silent[rank]
         return list(silent)
 
