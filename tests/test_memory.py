@@ -7,6 +7,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+import transformers
 from support import models
 from support.compare import SLOW_CORES, assert_near, assert_same_step, call, loss_of, pair, peak_bytes
 from torch import nn
@@ -86,6 +87,16 @@ def test_when_nothing_fits_the_error_says_what_would():
 class Branches(nn.Linear):
     def forward(self, x):
         return super().forward(x) if x.sum() > 0 else x
+
+
+def test_the_smallest_limit_does_not_depend_on_the_link():
+    def workload():
+        config = transformers.LlamaConfig(vocab_size=1000, hidden_size=256, intermediate_size=704, num_hidden_layers=1)
+        return transformers.LlamaForCausalLM(config), models.text(2, 16)
+
+    links = [sp.Machine(local_latency=latency, local_bandwidth=3e9) for latency in (1e-4, 1e-2)]
+    quick, slow = (parse_size(smallest_limit(workload(), machine=each)[0], "the limit") for each in links)
+    assert slow == pytest.approx(quick, rel=0.05)
 
 
 def test_a_limit_is_refused_for_a_model_without_a_graph():

@@ -111,13 +111,13 @@ def forcing(forward, backward=None):
     def wanted(site):
         return (backward or forward) if site.bound.rule.keeps is None else forward
 
-    def only(self, candidates, price):
+    def only(self, candidates, **prices):
         choices = [tuple(Split(f) if f != "B" else None for f in wanted(site)) for site in self._sites]
         kept = [
             [site.bound.signature(chosen, self._mesh)] if site.bound.rule.paired else each
             for site, chosen, each in zip(self._sites, choices, candidates, strict=True)
         ]
-        return solve(self, kept, price)
+        return solve(self, kept, **prices)
 
     return mock.patch.object(search.Search, "_solve", only)
 

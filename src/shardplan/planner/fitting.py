@@ -40,9 +40,9 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
 
     least_time = math.inf  # Of the plan without a limit.
 
-    def at(price: float) -> Plan:
+    def at(price: float, passing: bool = False) -> Plan:
         nonlocal least_time
-        answer = search.run(price)
+        answer = search.run(price, passing)
         if (key := tuple(s.choices for s in answer.signatures)) not in tried:
             draft = Draft(graph, sites, answer, pricing)
             plan, phases = draft.finish()
@@ -74,6 +74,8 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
         if high and plans[high].peak_memory <= limit and not is_good_enough(plans[high]):
             middle = math.sqrt(high * (max(each for each in plans if each < high) or high / 25))
             plans[middle] = at(middle * unit)
+    if plans[min(plans, key=rank)].peak_memory > limit:  # The peak may be one of weights and gradients under way.
+        plans[math.inf] = at(_PRICES[-1] * unit, passing=True)
     return plans[min(plans, key=rank)]
 
 

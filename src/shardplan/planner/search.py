@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -89,9 +89,12 @@ class Search:
         self._conversion = cache(pricing.conversion)
         self._start: list[Signature] | None = None
 
-    def run(self, byte_price: float) -> Answer:
-        """`byte_price` is what a byte that is held at the end of the forward counts as, in seconds."""
-        mesh = self._mesh
+    def run(self, byte_price: float, passing: bool = False) -> Answer:
+        """`byte_price` is what a byte that is held at the end of the forward counts as, in seconds.
+
+        With `passing`, so do bytes that are held only for a while: of converted weights, and of their gradients.
+        """
+        mesh, cheapest = self._mesh, partial(self._solve, byte_price=byte_price, passing=passing)
         axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
 
         def on(chosen: Sequence[int], options: Sequence[Choice], rest: Sequence[Choice]) -> list[Sequence[Choice]]:
@@ -101,22 +104,20 @@ class Search:
         pairs = list(zip(self._sites, self._options, strict=True))
         jointly = len(axes) < 2 or sum(len(options) ** len(axes) for options in self._options) < _JOINT_BELOW
         if jointly:
-            best, _, gap = self._solve(
-                [site.bound.signatures(on(axes, o, nothing), mesh) for site, o in pairs], byte_price
-            )
+            best, _, gap = cheapest([site.bound.signatures(on(axes, o, nothing), mesh) for site, o in pairs])
         else:
             # Start from the best plan that treats the mesh as one long axis, or keeps to the answer at the last price.
             alike = [[s for c in o for s in site.bound.signatures(on(axes, [c], nothing), mesh)] for site, o in pairs]
             if self._start:
                 alike = [list(dict.fromkeys([*each, now])) for each, now in zip(alike, self._start, strict=True)]
-            best, cost, gap = self._solve(alike, byte_price)
+            best, cost, gap = cheapest(alike)
             unchanged = 0
             for axis in axes * _ROUNDS:
                 candidates = [
                     site.bound.signatures(on([axis], [*o, now.choices[axis]], now.choices), mesh)
                     for (site, o), now in zip(pairs, best, strict=True)
                 ]
-                new, new_cost, new_gap = self._solve(candidates, byte_price)
+                new, new_cost, new_gap = cheapest(candidates)
                 if new_cost < cost * (1 - 1e-6):
                     best, cost, gap, unchanged = new, new_cost, new_gap, 0
                 if (unchanged := unchanged + 1) == len(axes):
@@ -135,7 +136,7 @@ class Search:
         return is_new * sum(size for size, value in zip(sizes, site.gives, strict=True) if value in site.saved)
 
     def _solve(
-        self, candidates: Sequence[Sequence[Signature]], byte_price: float
+        self, candidates: Sequence[Sequence[Signature]], byte_price: float, passing: bool
     ) -> tuple[list[Signature], float, float]:
         candidates = [self._pins[number] or each for number, each in enumerate(candidates)]
         costs = []
@@ -154,7 +155,10 @@ class Search:
             given = End(source, _numbered([s.outputs[at] for s in candidates[source]], rows))
             taken = [End(use, _numbered([s.inputs[i] for s in candidates[use]], columns)) for use, i in flow.uses]
             price = np.array([[self._conversion(spec, a, b, aside) for b in columns] for a in rows])
-            if byte_price and flow.saved:  # A converted copy is kept too; or if it is of a weight, may be made again.
+            if passing and aside:
+                larger = [[max(self._pricing.bytes(spec, each) for each in (a, b)) for b in columns] for a in rows]
+                price += byte_price * np.array(larger) * (price > 0)
+            elif byte_price and flow.saved:  # A converted copy is kept too; or if of a weight, may be made again.
                 kept = byte_price * np.array([self._pricing.bytes(spec, b) for b in columns]) * (price > 0)
                 price += np.minimum(kept, price) if flow.weight else kept
             flows.append(Flow(given, taken, (price + _FORBIDDEN * (price > 0) * flow.in_place) * count * _MICROSECONDS))
