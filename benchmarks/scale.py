@@ -20,8 +20,8 @@ from shardplan.comm import world
 from shardplan.core.shards import local_shape
 from shardplan.planner import search
 from shardplan.planner.follow import follow
-from shardplan.runtime.lowering import KEY, Lowering
-from shardplan.runtime.phases import Phases
+from shardplan.program.lowering import KEY, Lowering
+from shardplan.program.phases import Phases
 
 # Width, feed-forward width, layers, heads and mesh.
 SHAPES = {"8B": (4096, 14336, 32, 32, (8, 8)), "70B": (8192, 28672, 80, 64, (64, 8))}

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from shardplan import dgc, moe
     from shardplan.api.parallelize import parallelize
     from shardplan.api.planning import plan, plan_of
+    from shardplan.api.profiling import profile
     from shardplan.api.verify import verify
     from shardplan.checkpoint.loading import load
     from shardplan.checkpoint.saving import save
@@ -60,6 +61,7 @@ __all__ = [
     "parallelize",
     "plan",
     "plan_of",
+    "profile",
     "rand",
     "randn",
     "rule",
@@ -74,6 +76,7 @@ __all__ = [
 _HOMES = {
     "api.parallelize": "parallelize",
     "api.planning": "plan plan_of",
+    "api.profiling": "profile",
     "api.verify": "verify",
     "checkpoint.loading": "load",
     "checkpoint.saving": "save",

@@ -13,6 +13,10 @@ Geometry = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]
 _compiled: dict[tuple[str, tuple[Geometry, ...]], Callable[..., Any]] = {}
 
 
+class CantCompile(Exception):
+    """Inductor, or the compiler behind it, has given up."""
+
+
 def missing_compiler(device: torch.device) -> str | None:
     """What Inductor needs for `device` and can't find."""
     if device.type == "cuda":
@@ -30,6 +34,7 @@ def compiled(function: Callable[..., Any], inputs: tuple[Geometry, ...]) -> Call
 
     def build() -> Callable[..., Any]:
         from torch._inductor import compile as inductor
+        from torch._inductor.exc import InductorError
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.proxy_tensor import make_fx
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -39,7 +44,10 @@ def compiled(function: Callable[..., Any], inputs: tuple[Geometry, ...]) -> Call
                 fakes: list[Any] = [torch.empty_strided(*each[:2], dtype=each[2], device=each[3]) for each in inputs]
                 graph = make_fx(function)(*fakes)
             if (key := (graph.code, inputs)) not in _compiled:
-                _compiled[key] = inductor(graph, fakes, {"emulate_precision_casts": True})
+                try:
+                    _compiled[key] = inductor(graph, fakes, {"emulate_precision_casts": True})
+                except InductorError as error:
+                    raise CantCompile(str(error).strip().partition("\n")[0]) from error
         return _compiled[key]
 
     with ThreadPoolExecutor(1) as pool:  # A new thread is outside autograd's engine, autocast and any mode.

@@ -11,9 +11,9 @@ from torch.nn.modules import module as _module
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """The forward and backward hooks of one module."""
-    return [hook for name in _HOOKS for hook in getattr(module, name).values()]
+def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """The tables of one module's forward and backward hooks."""
+    return [getattr(module, name) for name in _HOOKS]
 
 
 def global_hook_tables() -> list[dict[int, Callable[..., Any]]]:
@@ -21,13 +21,28 @@ def global_hook_tables() -> list[dict[int, Callable[..., Any]]]:
     return [getattr(_module, f"_global{name}") for name in _HOOKS]
 
 
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+def take_over_calls(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Let `module(...)` be `call(...)`, as `Module.compile` does. A copy of the module does not inherit that."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def taken_over_by(module: nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a copy of the module inherits."""
+    return nn.Module.__getstate__(module)
+
+
+def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
+    """What `module(...)` is unless its calls are taken over."""
+    return module._call_impl
 
 
 def tables(module: nn.Module) -> list[dict[str, Any]]:
     """The dicts that hold a module's attributes."""
-    own = object.__getattribute__(module, "__dict__")
+    own = vars(module)
     return [own, own["_parameters"], own["_buffers"], own["_modules"]]
 
 

@@ -42,3 +42,8 @@ def allow_foreach(cls: type) -> None:
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def memory_number(x: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, even an empty one."""
+    return x.untyped_storage()._cdata

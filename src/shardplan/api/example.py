@@ -4,23 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardplan.api.leaves import Arguments
+from shardplan._torch import modules
+from shardplan.capture.copies import copies, without_global_hooks
 from shardplan.capture.indices import check_indices
-from shardplan.capture.structure import take_apart
-from shardplan.capture.trace import Capture, Input, Request, capture
-from shardplan.capture.watch import Watch
+from shardplan.capture.rehearsal import CantPlan, Rehearsal
+from shardplan.capture.writer import Library
 from shardplan.core.errors import ShardplanError
+from shardplan.core.graph import Graph
+from shardplan.core.mesh import Mesh
 from shardplan.core.source import where_raised
+from shardplan.engine.leaves import Arguments, by_key, leaves
 from shardplan.moe.hugging_face import take_over_experts
 from shardplan.tensor import stream
+from shardplan.tensor.global_tensor import GlobalTensor, gather
 
 _MOST_MODULES = 20_000
+
+
+class Capture(NamedTuple):
+    """A training step on the example."""
+
+    graph: Graph | None
+    obstacle: str | None
+    """Why there is no graph. It completes "The model ..."."""
+    mesh: Mesh | None
+    """The one on which the forward sets layouts by hand."""
+    library: Library
 
 
 def arguments_of(example: Any) -> Arguments:
@@ -57,56 +72,59 @@ def device_of(model: nn.Module) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def capture_example(
-    model: nn.Module, forward: Callable[..., Any], arguments: Arguments, device: torch.device
-) -> tuple[Request | None, Capture | None]:
-    """A training step on the example, or None if its arguments can't be taken apart. Raises if it is rejected."""
+def whole_indices(arguments: Arguments) -> dict[int, Tensor]:
+    """By their ids, the values of the example's global ids, masks and labels, at which a forward may look."""
+    found = (x for _, x in leaves(by_key(*arguments)) if isinstance(x, GlobalTensor))
+    return {id(x): gather(x) for x in found if not (x.is_floating_point() or x.is_complex())}
+
+
+def rehearse(
+    model: nn.Module,
+    arguments: Arguments,
+    wholes: Mapping[int, Tensor],
+    device: torch.device,
+    mesh: Mesh,
+    ignore_pins: bool,
+) -> Capture:
+    """Run the forward's Python on a copy of the model. Raises if the model rejects the example.
+
+    The script's hooks are left out, unless the model needs them.
+    """
     take_over_experts()
-    try:
-        structure, tensors = take_apart(arguments)
-    except Exception:
-        _rehearse(model, forward, arguments, device)
-        return None, None
-    request = Request(structure, tuple(map(Input.of, tensors)))
-    with torch.inference_mode(False), torch.enable_grad():
-        captured = capture(model, forward, request, device)
-    if captured.graph is not None:
-        check_indices(captured.graph, dict(zip(captured.graph.arguments, tensors, strict=True)))
-    elif any(x.is_meta or (x.ndim and x.device != device) for x in itertools.chain(model.parameters(), tensors)):
-        if captured.failure is not None:
-            raise _rejection(captured.failure)
-    elif not captured.uses_up_state:
-        _rehearse(model, forward, structure.fill([x.detach().clone() for x in tensors]), device)
-    return request, captured
+    tables = (*modules.global_hook_tables(), *(x for each in model.modules() for x in modules.hook_tables(each)))
+    if any(tables):
+        with contextlib.suppress(ShardplanError), without_global_hooks():
+            return _rehearse(Rehearsal(model, device, mesh, ignore_pins, wholes), model, arguments, with_hooks=False)
+    return _rehearse(Rehearsal(model, device, mesh, ignore_pins, wholes), model, arguments, with_hooks=True)
 
 
-def _rehearse(model: nn.Module, forward: Callable[..., Any], arguments: Arguments, device: torch.device) -> None:
-    """Only a real run can tell a model that can't be traced from an example that is wrong."""
+def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with_hooks: bool) -> Capture:
+    graph = obstacle = None
+    rehearsal.add_sources([x for _, x in leaves(by_key(*arguments)) if isinstance(x, Tensor)])
+    with stream.restoring(stream.generators_of(rehearsal.device), python=True):
+        with torch.inference_mode(False), torch.enable_grad(), contextlib.closing(rehearsal):
+            try:
+                graph = _graph(rehearsal, *copies(model, arguments, with_hooks))
+            except CantPlan as error:
+                obstacle = f"{error}{where_raised(error)}"
+    return Capture(graph, obstacle, rehearsal.pinned_mesh, rehearsal.library)
+
+
+def _graph(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments) -> Graph:
     try:
-        with unchanged(model, forward, device), torch.enable_grad():
-            forward(*arguments[0], **arguments[1])
+        with rehearsal.recording():
+            returned = model(*arguments[0], **arguments[1])
+    except CantPlan:
+        raise
     except Exception as error:
-        raise _rejection(f"{type(error).__name__}: {error}{where_raised(error)}") from error
-
-
-def _rejection(failure: str) -> ShardplanError:
-    return ShardplanError(
-        f"The model rejects the example: {failure}\nPass an example on which the model runs in one process: a tensor, "
-        "a tuple of arguments or a mapping of keywords."
-    )
-
-
-@contextlib.contextmanager
-def unchanged(model: nn.Module, forward: Callable[..., Any], device: torch.device) -> Iterator[None]:
-    """After the block, the model's buffers and attributes and the random generators are as they were before it."""
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    watch = Watch(model, strict=False)
-    watch.note(forward, "forward")
-    try:
-        with stream.restoring(stream.generators_of(device), python=True), watch.watching():
-            yield
-    finally:
-        watch.undo()
-        with torch.no_grad():
-            for buffer, before in buffers:
-                buffer.copy_(before)
+        failure = f"{type(error).__name__}: {error}"
+        if rehearsal.has_guessed:
+            raise CantPlan(f"needs values that it does not have yet, and without them raises {failure}") from error
+        raise ShardplanError(
+            f"The model rejects the example: {failure}{where_raised(error)}\nPass an example on which the model runs "
+            "in one process: a tensor, a tuple of arguments or a mapping of keywords."
+        ) from error
+    graph, known = rehearsal.graph()
+    del returned  # What it holds are the graph's outputs.
+    check_indices(graph, known)
+    return graph

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.api.leaves import Arguments, Path, argument_name, by_key, leaves, with_argument_leaves, with_leaves
 from shardplan.api.local_losses import tracked
 from shardplan.comm import world
 from shardplan.comm.agreement import numbers_from_all, require_same
@@ -17,6 +16,7 @@ from shardplan.comm.boxes import recut
 from shardplan.core.errors import ShardplanError
 from shardplan.core.sbp import B, S
 from shardplan.core.shards import Range, grid_of
+from shardplan.engine.leaves import Arguments, Path, argument_name, by_key, leaves, with_argument_leaves, with_leaves
 from shardplan.tensor.form import dense_form
 from shardplan.tensor.global_tensor import GlobalTensor, gather, shard_of, wrap
 

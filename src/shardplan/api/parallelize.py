@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,9 +15,7 @@ from torch import nn
 from shardplan._torch.fake import compiler_is_imported
 from shardplan._torch.inductor import missing_compiler
 from shardplan.api import planning
-from shardplan.api.calls import SAME_BATCH, call_facts, checking_submodules, describe
-from shardplan.api.example import arguments_of, capture_example, device_of
-from shardplan.api.forward import ParallelForward, plain_forward
+from shardplan.api.example import arguments_of, device_of, rehearse, whole_indices
 from shardplan.api.local_inputs import Padding, check_inputs, join_batches
 from shardplan.api.materialize import match_weights, materialize
 from shardplan.api.optimizers import prefer_fused_optimizers
@@ -28,12 +25,15 @@ from shardplan.checkpoint.weights import Weights
 from shardplan.checkpoint.whole import save_pretrained
 from shardplan.comm import buffers, world
 from shardplan.comm.agreement import failing_together, from_all, from_first, require_same
+from shardplan.comm.progress import showing
 from shardplan.core.config import Config, config_from
 from shardplan.core.errors import ShardplanError, ShardplanWarning, ranks_text
 from shardplan.core.files import PathLike
 from shardplan.core.mesh import Mesh, check_mesh
 from shardplan.core.plan import Plan
 from shardplan.core.units import size_text
+from shardplan.engine.calls import SAME_BATCH, call_facts, describe
+from shardplan.engine.model import ParallelModel, Setup, WeakMethod
 from shardplan.kernels.matmul.op import compile_products
 from shardplan.tensor.global_tensor import GlobalTensor
 
@@ -75,7 +75,7 @@ def parallelize(
     model stays as it was.
     """
     imports = 0 if compiler_is_imported() else _COMPILER_BYTES
-    with _progress() as begin, contextlib.ExitStack() as stack:
+    with _progress() as begin:
         with failing_together("parallelize"):
             config, device, arguments = config_from(settings), _device(model, device), arguments_of(example)
             if "timeout" in settings:
@@ -94,9 +94,12 @@ def parallelize(
         if inputs == "local":
             arguments, _ = join_batches(*arguments, padding := dict(padding or {}))
         require_same({f"the example's {name}": fact for name, fact in call_facts(*arguments).items()}, SAME_BATCH)
-        stack.enter_context(checking_submodules(model))  # Before the trace, which notices any later change.
+        wholes, mesh = whole_indices(arguments), given.mesh if given else mesh
         with failing_together("parallelize (capturing the model)"):
-            request, captured = capture_example(model, plain_forward(model), arguments, device)
+            captured = rehearse(model, arguments, wholes, device, mesh or Mesh(world.size()), config.ignore_pins)
+            mesh = planning.mesh_for(captured, mesh)
+            if mesh is not None:
+                world.coordinate(mesh)
         compiled = config.compile and _can_compile(device)
         begin(1)
         machine = config.machine or (given.machine if given else measure(device))
@@ -119,12 +122,10 @@ def parallelize(
         shard_model(model, chosen, device)
         if device.type == "cpu" and 0 < chosen.peak_memory <= _ROOMY * (machine.memory or 0):
             buffers.keep_freed_memory()
-        model.forward = forward = ParallelForward(model, model.forward, chosen, device, padding, compiled)
+        ParallelModel(Setup(chosen, device, padding, compiled, config.ignore_pins), captured.library).install(model)
         prefer_fused_optimizers()
         if hasattr(type(model), "save_pretrained"):
-            vars(model)["save_pretrained"] = functools.partial(save_pretrained, model)
-        if request is not None and captured is not None:
-            forward.remember(request, captured)
+            vars(model)["save_pretrained"] = WeakMethod(model, save_pretrained)
     return model
 
 
@@ -185,13 +186,8 @@ def _model_facts(model: nn.Module) -> dict[str, object]:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[int], None]]:
-    """A bar on rank 0, if its standard error is a terminal. Gives the function that begins a stage."""
-    from tqdm import tqdm
-
-    layout = "shardplan: {desc} |{bar:20}| {n_fmt}/{total_fmt} [{elapsed}]"
-    with tqdm(
-        desc=_STAGES[0], total=len(_STAGES), bar_format=layout, leave=False, disable=bool(world.rank()) or None
-    ) as bar:
+    """Gives the function that begins a stage."""
+    with showing(_STAGES[0], len(_STAGES)) as bar:
 
         def begin(stage: int) -> None:
             bar.n = stage

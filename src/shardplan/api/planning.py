@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardplan.api.example import arguments_of, capture_example, device_of
-from shardplan.api.forward import ParallelForward, plain_forward
+from shardplan.api.example import Capture, arguments_of, device_of, rehearse
 from shardplan.api.materialize import tensor_names
 from shardplan.calibrate import measure_alone
-from shardplan.capture.trace import Capture
 from shardplan.comm import buffers
 from shardplan.core.compression import Compression
 from shardplan.core.config import Config, config_from
@@ -25,6 +23,7 @@ from shardplan.core.mesh import Mesh, check_mesh
 from shardplan.core.plan import Comparison, Plan
 from shardplan.core.sbp import Layout
 from shardplan.core.units import size_at_least, size_text
+from shardplan.engine.model import parallel_model_of
 from shardplan.ops.registry import as_sequence
 from shardplan.planner.fitting import fastest_plan
 from shardplan.planner.pins import pinned_layouts
@@ -45,18 +44,23 @@ def plan(model: nn.Module, example: Any, *, mesh: Mesh, **settings: Any) -> Plan
     config, device = config_from(settings), device_of(model)
     pins_of(model, check_mesh(mesh), config)
     device = torch.device("cpu") if device.type == "meta" else device
-    _, captured = capture_example(model, plain_forward(model), arguments_of(example), device)
+    captured = rehearse(model, arguments_of(example), {}, device, mesh, config.ignore_pins)
+    mesh_for(captured, mesh)
     return search(model, captured, [mesh], config.machine or measure_alone(device, mesh.size), config)
 
 
 def plan_of(model: nn.Module) -> Plan:
     """The plan that `parallelize` gave `model`."""
-    forward = vars(model).get("forward") if isinstance(model, nn.Module) else None
-    if not isinstance(forward, ParallelForward):
+    return parallel_model_of(model).setup.plan
+
+
+def mesh_for(captured: Capture, given: Mesh | None) -> Mesh | None:
+    """A forward that sets layouts by hand settles the mesh."""
+    if given and captured.mesh not in (None, given):
         raise ShardplanError(
-            "This model has no plan. Pass the model that shardplan.parallelize returned, or call shardplan.plan."
+            f"The forward sets a layout on {captured.mesh}, but the plan is for {given}. Use one mesh for both."
         )
-    return forward.plan
+    return given or captured.mesh
 
 
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -77,17 +81,15 @@ def mesh_shapes(ranks: int, machine: Machine, config: Config) -> list[Mesh]:
     return [Mesh(ranks), *(grids if config.strategy == "auto" else ())]
 
 
-def search(
-    model: nn.Module, captured: Capture | None, meshes: Sequence[Mesh], machine: Machine, config: Config
-) -> Plan:
+def search(model: nn.Module, captured: Capture, meshes: Sequence[Mesh], machine: Machine, config: Config) -> Plan:
     """The fastest plan that fits, on any of `meshes`."""
-    obstacle = captured.obstacle if captured else "is passed an object that can't be copied"
+    obstacle = captured.obstacle
     if obstacle and config.memory_limit:
         raise ShardplanError(
-            f"memory_limit can't be kept: the model {obstacle}, so it would run op by op. Change that, or remove the "
+            f"memory_limit can't be kept: the model {obstacle}, so its memory is unknown. Change that, or remove the "
             'limit and pass strategy="zero".'
         )
-    if captured is None or captured.graph is None:
+    if captured.graph is None:
         best = plan_blind(shapes_of(model), pins_of(model, meshes[0], config), meshes[0], machine, config)
         return dataclasses.replace(best, obstacle=obstacle)
     graph, limit = captured.graph, config.memory_limit or machine.memory
@@ -97,14 +99,12 @@ def search(
     )
     if limit and best.peak_memory > limit:
         raise _nothing_fits(graph, best, config, limit)
-    return dataclasses.replace(
-        best, obstacle=obstacle, _comparison=partial(_compare, graph, best.mesh, machine, config)
-    )
+    return dataclasses.replace(best, _comparison=partial(_compare, graph, best.mesh, machine, config))
 
 
-def renewed(saved: Plan, captured: Capture | None, config: Config) -> Plan:
+def renewed(saved: Plan, captured: Capture, config: Config) -> Plan:
     """A plan that was passed in. If it was made for other ops, they are chosen again, around its layouts."""
-    if captured is None or captured.graph is None:
+    if captured.graph is None:
         return saved
     places = [site.place for site in sites_of(captured.graph) if site.role is Role.OP]
     if sum(place in saved.choices for place in places) >= _KNOWN_SHARE * len(places):
@@ -119,10 +119,12 @@ def renewed(saved: Plan, captured: Capture | None, config: Config) -> Plan:
     found = _fastest(captured.graph, saved.mesh, config.machine or saved.machine, config, saved.layouts)
     if limit and found.peak_memory > limit:
         raise _nothing_fits(captured.graph, found, dataclasses.replace(config, pins={}), limit)
-    return dataclasses.replace(found, strategy=saved.strategy, obstacle=captured.obstacle)
+    return dataclasses.replace(found, strategy=saved.strategy)
 
 
 def _fastest(graph: Graph, mesh: Mesh, machine: Machine, config: Config, pinned: Mapping[str, Layout]) -> Plan:
+    layouts = {value: x if len(x) == mesh.ndim else x[:1] * mesh.ndim for value, x in graph.layouts.items()}
+    graph = dataclasses.replace(graph, layouts=layouts)
     fresh = buffers.FRESH_UNDER_A_LIMIT if config.memory_limit else None
     return fastest_plan(graph, Pricing(mesh, machine, config, fresh), pinned, config.memory_limit or machine.memory)
 

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from shardplan._torch import autograd, modules
 from shardplan.api.example import arguments_of, device_of
-from shardplan.api.leaves import Arguments, indices_text, leaves
 from shardplan.api.local_inputs import check_inputs, join_batches
 from shardplan.api.parallelize import parallelize
 from shardplan.api.planning import plan_of
-from shardplan.capture.structure import take_apart
+from shardplan.api.structure import take_apart
 from shardplan.comm.agreement import failing_together
 from shardplan.core.errors import ShardplanError
 from shardplan.core.plan import Plan
+from shardplan.engine.leaves import Arguments, indices_text, leaves
 from shardplan.tensor import stream
 from shardplan.tensor.global_tensor import gather
 

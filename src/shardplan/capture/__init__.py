@@ -1,1 +1,1 @@
-"""From a model and a call of it to a graph of its forward and backward."""
+"""From the torch calls that a forward makes to a tape, and from a tape to a graph of its forward and backward."""

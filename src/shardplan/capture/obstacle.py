@@ -1,9 +1,18 @@
-"""Why a model can't be run from a graph."""
+"""Why a torch call can't be part of a graph. These alone make a call run op by op."""
 
 
 class Obstacle(Exception):
-    """The model does something that a graph can't repeat. The message completes "The model ..."."""
+    """The message completes "It ..."."""
 
 
-class UsesUpState(Obstacle):
-    """It is about to change something that could not be put back, such as an iterator."""
+class NeedsValues(Obstacle):
+    """The call's course, or the shape of a result, depends on the data."""
+
+    def __init__(self, operand: int | None = None) -> None:
+        super().__init__("depends on a tensor's values")
+        self.operand = operand
+        """Set if torch takes this operand as a plain number."""
+
+
+class NotAnOp(Obstacle):
+    """The call computes no tensor. It is about the tensors that it is given, or about something else."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,11 +13,16 @@ from shardplan._torch.schema import Op
 from shardplan.capture.obstacle import Obstacle
 from shardplan.core.strides import extent, is_dense, memory_order
 from shardplan.kernels.argmax.op import DTYPES, TUNED
-from shardplan.ops.calls import call_of, tensors_in
 from shardplan.ops.registry import aten
 
-if TYPE_CHECKING:
-    from shardplan.capture.recorder import Recorder
+
+class Recorder(Protocol):
+    shaped_like: dict[int, Tensor]
+
+    def value(self, tensor: Tensor) -> int: ...
+
+    def emit(self, op: Op, *args: Any, **kwargs: Any) -> Any: ...
+
 
 _FACTORIES = {
     **dict.fromkeys([aten.zeros_like.default, aten.new_zeros.default], aten.zeros.default),
@@ -33,14 +38,6 @@ def rewrite(recorder: Recorder, op: Op, args: Sequence[Any], kwargs: Mapping[str
     """The value of `result`, if the call is to be recorded as other ops or as none."""
     if op in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
         return recorder.value(args[0])
-    if op in (aten.scalar_tensor.default, aten.where.self) and not recorder.backward:
-        # Each attention turns the same boolean mask into floats. Once will do.
-        operands = map(recorder.value, tensors_in(args))
-        key = (call_of(op, args, kwargs, result, recorder.number), *operands)
-        if key not in recorder.computed:
-            recorder.record(op, args, kwargs, result)
-            recorder.computed[key] = recorder.value(result)
-        return recorder.computed[key]
     if op in TUNED and args[0].dtype in DTYPES:
         return recorder.value(recorder.emit(TUNED[op], *args, **kwargs))
     if op in _FACTORIES:  # These read only a shape. They must not keep their operand alive, or have it converted.
@@ -81,13 +78,3 @@ def _by_memory(recorder: Recorder, op: Op, named: dict[str, Any]) -> Tensor:
     if op is aten.as_strided_scatter.default:
         return recorder.emit(aten.permute.default, result, [order.index(dim) for dim in range(x.ndim)])
     return result
-
-
-def known_answer(recorder: Recorder, op: Op, args: Sequence[Any]) -> bool | None:
-    """The value of `torch.rand([]) < 0`, which is how many transformers decide not to drop a layer."""
-    if op is aten._local_scalar_dense.default and (test := recorder.producer(recorder.value(args[0]))):
-        if test.call.op is aten.lt.Scalar and isinstance(test.call.args[1], int | float) and test.call.args[1] <= 0:
-            source = recorder.producer(test.inputs[0])
-            if source is not None and source.call.op is aten.rand.default:
-                return False
-    return None

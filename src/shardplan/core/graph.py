@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardplan.core.rule import TensorSpec
 from shardplan.core.sbp import Layout
 from shardplan.core.shards import Shape
 from shardplan.core.signatures import Signature
-
-
-class Size:
-    """A number that depends on the sizes of the step's inputs. `Graph.at` puts its value in."""
-
-    def __init__(self, text: str, evaluate: Callable[[Sequence[int]], Any]) -> None:
-        self._text = text
-        self.evaluate = evaluate
-
-    def __repr__(self) -> str:
-        return self._text
 
 
 class Call:
@@ -46,20 +35,21 @@ class Call:
         return self._key
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     call: Call
     inputs: tuple[int, ...]
     """The value of each tensor argument, in order."""
     outputs: tuple[int, ...]
-    """The value of each result that is a tensor."""
+    """The value of each result that is a tensor. A node with none is a check, which runs for the error it may raise."""
     module: str
     """The module whose forward ran the op, or whose backward did."""
     backward: bool
-    draw: int | None = None
-    """Which of the step's random draws this is."""
+    draw: tuple[int, int] | None = None
+    """For a random op: which of the step's keys seeds it, and its number among the ops that share that key."""
     twin: int | None = None
     """An earlier node whose random numbers this one draws again. The two must be split alike."""
+    region: int | None = None
+    """The call of `torch.utils.checkpoint` that it is in."""
 
 
 @dataclass(frozen=True)
@@ -69,53 +59,38 @@ class Graph:
     """The strides that each value has in one process."""
     nodes: Sequence[Node]
     parameters: Mapping[str, int]
-    state: Sequence[int]
-    """Buffers and other tensors that the model holds, whole on every rank."""
     arguments: Sequence[int]
+    """The other tensors that the step is given, with the model's own arguments first."""
     outputs: Sequence[int]
-    differentiable: frozenset[int] = frozenset()
-    """The positions in `outputs` that require a gradient."""
-    updates: Mapping[int, int] = field(default_factory=dict)
-    """For each input that the step changes in place, its new value."""
+    constants: Mapping[int, Any] = field(default_factory=dict)
+    """Small tensors that torch made from Python values, such as a list of indices."""
+    layouts: Mapping[int, Layout] = field(default_factory=dict)
+    """For the arguments that are global tensors. The rest are whole on every rank."""
+    plain: frozenset[int] = frozenset()
+    """The positions in `outputs` that are handed over whole, as plain tensors."""
     tangents: Mapping[int, int] = field(default_factory=dict)
     """For each position in `outputs` that the backward starts from, the value of its gradient."""
     gradients: Mapping[int, int] = field(default_factory=dict)
-    """For each input that gets a gradient, the value of it."""
+    """For each input or output that gets a gradient, the value of it."""
 
     @property
     def inputs(self) -> list[int]:
-        return [*self.parameters.values(), *self.state, *self.arguments]
+        return [*self.parameters.values(), *self.arguments, *self.constants]
 
     @cached_property
     def live(self) -> list[int]:
-        """The indices of the nodes that some result depends on."""
-        needed = {*self.outputs, *self.updates.values(), *self.gradients.values()}
+        """The indices of the checks, and of the nodes that they or some result depend on."""
+        needed = {*self.outputs, *self.gradients.values()}
         live = []
         for index in reversed(range(len(self.nodes))):
-            if not needed.isdisjoint(self.nodes[index].outputs):
-                needed.update(self.nodes[index].inputs)
+            node = self.nodes[index]
+            if not node.outputs or not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
                 live.append(index)
         return live[::-1]
 
     def live_nodes(self) -> Iterator[tuple[int, Node]]:
         return ((index, self.nodes[index]) for index in self.live)
-
-    def at(self, sizes: Sequence[int]) -> Graph:
-        """The graph with a number in place of every `Size`."""
-
-        def put(item: Any) -> Any:
-            if isinstance(item, Size):
-                return item.evaluate(sizes)
-            if isinstance(item, TensorSpec):
-                return TensorSpec(put(item.shape), item.dtype)
-            if isinstance(item, dict):
-                return {name: put(each) for name, each in item.items()}
-            return type(item)(map(put, item)) if isinstance(item, list | tuple) else item
-
-        calls = {node.call: node.call for node in self.nodes}
-        calls = {call: Call(call.op, put(call.args), put(call.kwargs), put(call.outputs)) for call in calls}
-        nodes = [replace(node, call=calls[node.call]) for node in self.nodes]
-        return replace(self, values=put(self.values), strides=put(self.strides), nodes=nodes)
 
 
 def specs_in(items: Iterable[Any]) -> Iterator[TensorSpec]:
@@ -133,6 +108,7 @@ class Placement:
 
     signatures: Mapping[int, Signature]
     """For each live node."""
-    parameters: Mapping[str, Layout]
+    inputs: Mapping[int, Layout]
+    """For each input's value."""
     outputs: Sequence[Layout]
     """How each output is handed over. Its gradient is taken in the same layout, with B for P."""

@@ -104,6 +104,7 @@ def canonical(shape: Shape, layout: Layout, mesh: Mesh) -> Layout:
     return tuple(result)
 
 
+@lru_cache(maxsize=1 << 14)
 def effective(shape: Shape, layout: Layout, mesh: Mesh) -> Layout:
     """A form of `layout` that is equal for layouts with equal shards: canonical, and B on axes of one rank."""
     return canonical(shape, tuple(B if n == 1 else sbp for sbp, n in zip(layout, mesh.shape, strict=True)), mesh)

@@ -1,4 +1,4 @@
-"""Running the experts of transformers' models as our op, which has rules, wherever they are traced or sharded."""
+"""Running the experts of transformers' models as our op, which has rules, wherever they are recorded or sharded."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from shardplan._torch.fake import is_traced
+from shardplan.capture.stand_in import thread
 from shardplan.moe.experts import experts
 from shardplan.tensor.global_tensor import GlobalTensor
 
@@ -33,9 +33,7 @@ def take_over_experts() -> None:
 
 def _forward(theirs: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
     down = getattr(module, "down_proj", None)
-    ours = isinstance(down, GlobalTensor) or (
-        type(down) is Tensor and not isinstance(down, nn.Parameter) and is_traced(down)
-    )
+    ours = isinstance(down, GlobalTensor) or (isinstance(down, Tensor) and thread.recording is not None)
     if not ours or not (activation := _activation(module)):
         return theirs(module, *args, **kwargs)
 

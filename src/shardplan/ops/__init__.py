@@ -8,6 +8,7 @@ from shardplan.ops import (  # noqa: F401  (importing a family registers its rul
     losses,
     matmul,
     norms,
+    pins,
     pointwise,
     pooling,
     reductions,

@@ -33,17 +33,11 @@ def mapped(function: Callable[[Any], Any], item: Any) -> Any:
     return function(item)
 
 
-def call_of(
-    op: Op,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    result: Any,
-    number: Callable[[Any], Any] = lambda item: item,
-) -> Call:
-    """The description of a call that gave `result`. `number` is applied to sizes and to all other plain arguments."""
+def call_of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Call:
+    """The description of a call that gave `result`."""
 
     def describe(item: Any) -> Any:
-        return TensorSpec(tuple(map(number, item.shape)), item.dtype) if isinstance(item, Tensor) else number(item)
+        return TensorSpec(tuple(item.shape), item.dtype) if isinstance(item, Tensor) else item
 
     # A gradient that was not asked for is absent, whatever a device's kernel returns in its place.
     wanted = schema.named_arguments(op, args, kwargs).get("output_mask") if "backward" in schema.base_name(op) else None

@@ -146,9 +146,15 @@ def kernel(
     return lambda *tensors: local(shard, *fill(given, iter(tensors)))
 
 
+def may_overwrite(call: Call) -> bool:
+    """Whether the result could take the memory of the first operand."""
+    pointwise = is_pointwise(call.op) and call.args[:1] == call.outputs and not may_draw(call.op)
+    return pointwise and any(schema.overwriting_forms(call.op))
+
+
 def overwriting_kernel(call: Call, shard: Shard) -> Callable[..., Any] | None:
     """For a pointwise op, a kernel that writes the result over the first operand, which must be dense."""
-    if not is_pointwise(call.op) or shard.empty or call.args[:1] != call.outputs or may_draw(call.op):
+    if shard.empty or not may_overwrite(call):
         return None
     in_place, with_out = schema.overwriting_forms(call.op)
     if in_place is not None:

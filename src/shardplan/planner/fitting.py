@@ -23,7 +23,7 @@ from shardplan.planner.pricing import Pricing
 from shardplan.planner.search import Search
 from shardplan.planner.sites import sites_of
 from shardplan.planner.summary import Draft
-from shardplan.runtime.phases import Phases, Run
+from shardplan.program.phases import Phases, Run
 
 _PRICES = (0.03, 0.2, 1.0, 5.0, 30.0, 1e4)
 """In step times for all of the memory, both of the fastest plan."""

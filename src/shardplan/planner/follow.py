@@ -16,22 +16,26 @@ from shardplan.planner.options import useful_splits
 from shardplan.planner.sites import Role, sites_of
 
 
-def follow(plan: Plan, graph: Graph, parameters: Mapping[str, Layout], forward: Placement | None = None) -> Placement:
-    """With `forward`, which is for a graph with the same forward, only the backward is left to choose."""
+def follow(plan: Plan, graph: Graph, inputs: Mapping[int, Layout], forward: Placement | None = None) -> Placement:
+    """`inputs` has the layouts of those that are not whole on every rank.
+
+    With `forward`, which is for a graph with the same forward, only the backward is left to choose.
+    """
     mesh, sites = plan.mesh, sites_of(graph)
-    whole = replicated(mesh.ndim)
-    lies = dict.fromkeys(graph.inputs, whole) | {value: parameters[name] for name, value in graph.parameters.items()}
+    given = dict.fromkeys(graph.inputs, replicated(mesh.ndim)) | dict(inputs)
+    lies = dict(given)
     splits = cache(lambda: useful_splits(graph, sites, {}))
     signatures: dict[int, Signature] = {}
     outputs: dict[int, Layout] = {}
+    cheapest: dict[tuple[object, ...], Signature] = {}
     for number, site in enumerate(sites):
         if site.role in (Role.PARAMETER, Role.INPUT):
             continue
         bound, layouts = site.bound, [lies[value] for value in site.takes]
         call, planned = plan.choices.get(site.place, (None, None))
         twin = graph.nodes[site.index].twin if site.role is Role.OP else None
-        signature = None
-        if forward and site.role is Role.OP and not graph.nodes[site.index].backward:
+        signature = site.pin
+        if signature is None and forward and site.role is Role.OP and not graph.nodes[site.index].backward:
             signature = forward.signatures.get(site.index)
         if signature is None and twin in signatures:
             signature = bound.signature(signatures[twin].choices, mesh)
@@ -42,15 +46,17 @@ def follow(plan: Plan, graph: Graph, parameters: Mapping[str, Layout], forward: 
                 )
             signature = bound.signature(planned, mesh)
         if signature is None:
-            options = [[*bound.choices_at_hand(layouts, axis), None] for axis in range(mesh.ndim)]
-            signature = bound.cheapest(layouts, options, mesh, plan.machine)
+            if (key := (bound, *layouts)) not in cheapest:
+                options = [[*bound.choices_at_hand(layouts, axis), None] for axis in range(mesh.ndim)]
+                cheapest[key] = bound.cheapest(layouts, options, mesh, plan.machine)
+            signature = cheapest[key]
         lies.update(zip(site.gives, signature.outputs, strict=True))
         if site.role is Role.OP:
             signatures[site.index] = signature
         else:
             outputs[site.index] = signature.inputs[0]
     handed_over = [outputs.get(position, lies[value]) for position, value in enumerate(graph.outputs)]
-    return Placement(signatures, parameters, handed_over)
+    return Placement(signatures, given, handed_over)
 
 
 def _adapt(choice: Choice, bound: BoundRule, at_hand: Sequence[Choice], useful: Sequence[Split]) -> Choice:

@@ -11,9 +11,9 @@ from shardplan.core.graph import Graph
 from shardplan.core.optimizers import OPTIMIZERS
 from shardplan.core.plan import Plan
 from shardplan.core.shards import local_shape
-from shardplan.runtime.lowering import Instruction, Lowering, Register
-from shardplan.runtime.phases import Phases
-from shardplan.runtime.program import Program
+from shardplan.program.lowering import Instruction, Lowering, Register
+from shardplan.program.phases import Phases
+from shardplan.program.program import Program
 
 _POINTS = 120
 _HOST_BYTES_AN_OP = 16 << 10
@@ -33,7 +33,7 @@ def sizer(graph: Graph, lowering: Lowering, plan: Plan) -> Callable[[Any], int]:
     """A function from a register to its bytes."""
 
     def size(register: Any) -> int:
-        if not isinstance(register[0], int):
+        if not isinstance(register[0], int) or len(register) > 2:
             return 0
         spec = graph.values[register[0]]
         return math.prod(local_shape(spec.shape, register[1], plan.mesh)) * spec.dtype.itemsize + lowering.kept.get(
@@ -71,7 +71,7 @@ def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> M
     parameters = {value: size(lowering.inputs[value]) for value in graph.parameters.values()}
     trained = [each for value, each in parameters.items() if value in graph.gradients]
     outputs = {owner.get(each, each) for each in lowering.outputs} - phases.inputs
-    given = sum(size(lowering.inputs[value]) for value in (*graph.state, *graph.arguments))
+    given = sum(size(lowering.inputs[value]) for value in (*graph.arguments, *graph.constants))
     residuals = sum(parameters[value] for name, value in graph.parameters.items() if name in plan.compressed)
     fixed = {"optimizer state": cost.states * sum(trained) + residuals, "parameters": sum(parameters.values())}
 

@@ -28,9 +28,11 @@ def useful_splits(graph: Graph, sites: Sequence[Site], layouts: Mapping[str, Lay
     found: list[dict[Split, None]] = [{} for _ in sites]
     seen: set[tuple[int, S]] = set()
     queue = deque((value, S(0)) for value in batch_arguments(graph))
-    known = (
+    known = [
         (graph.parameters[name], sbp) for name, layout in layouts.items() for sbp in layout if name in graph.parameters
-    )
+    ]
+    known += [(value, sbp) for site in sites if site.pin for value in site.gives for sbp in site.pin.outputs[0]]
+    known += [(site.takes[0], sbp) for site in sites if site.pin and site.takes for sbp in site.pin.inputs[0]]
     queue.extend((value, sbp) for value, sbp in known if isinstance(sbp, S))
 
     def add(number: int, split: Split) -> None:
@@ -57,9 +59,13 @@ def useful_splits(graph: Graph, sites: Sequence[Site], layouts: Mapping[str, Lay
 
 
 def batch_arguments(graph: Graph) -> list[int]:
-    """The arguments whose first dim is as long as that of the first argument that has dims."""
+    """The arguments to split by rows, which decides only the speed: those that are, and those as long as the first."""
     shaped = [value for value in graph.arguments if graph.values[value].ndim]
-    return [value for value in shaped if graph.values[value].shape[0] == graph.values[shaped[0]].shape[0]]
+    return [
+        value
+        for value in shaped
+        if S(0) in graph.layouts.get(value, ()) or graph.values[value].shape[0] == graph.values[shaped[0]].shape[0]
+    ]
 
 
 def weights(graph: Graph, sites: Sequence[Site], least_dims: int = 0) -> set[int]:

@@ -180,6 +180,8 @@ def _may_compress(site: Site, config: Config) -> bool:
 
 def _pin(site: Site, pinned: Mapping[str, Layout], mesh: Mesh, may_compress: bool) -> tuple[Signature, ...]:
     """The signatures that a pin leaves, or none if there is no pin."""
+    if site.pin:
+        return (site.pin,)
     if site.role is not Role.PARAMETER or (layout := pinned.get(site.place)) is None:
         return ()
     options: list[list[Choice]] = [

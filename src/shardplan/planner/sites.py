@@ -13,7 +13,9 @@ from functools import lru_cache
 from shardplan.core.graph import Graph, Node
 from shardplan.core.pattern import fit
 from shardplan.core.rule import Rule, TensorSpec
-from shardplan.core.signatures import BoundRule, unsplit
+from shardplan.core.sbp import reduced
+from shardplan.core.signatures import BoundRule, Signature, unsplit
+from shardplan.ops.pins import pinned_signature
 from shardplan.ops.registry import bind
 
 
@@ -21,7 +23,7 @@ class Role(Enum):
     PARAMETER = "parameter"
     """Gives the parameter, and takes its gradient in the same layout."""
     INPUT = "input"
-    """Gives a tensor that every rank holds whole, and takes its gradient or new value whole."""
+    """Gives a tensor as it lies, and takes its gradient in the same layout."""
     OP = "op"
     OUTPUT = "output"
     """Takes an output, and gives its gradient in the same layout."""
@@ -43,6 +45,8 @@ class Site:
     """Equal for the sites that play the same part in repeated blocks."""
     saved: tuple[int, ...] = ()
     """What it gives in the forward that the backward reads, itself or through a view."""
+    pin: Signature | None = None
+    """Its only signature, if the layout is given: by a global argument, or by hand in the forward."""
 
 
 def sites_of(graph: Graph) -> list[Site]:
@@ -53,20 +57,22 @@ def sites_of(graph: Graph) -> list[Site]:
         takes = (graph.gradients[value],) if value in graph.gradients else ()
         bound, (owner, _, leaf) = _identity(graph.values[value], len(takes)), name.rpartition(".")
         sites.append(Site(Role.PARAMETER, value, bound, takes, (value,), name, "", (_unnumbered(owner), leaf, bound)))
-    for value in (*graph.state, *graph.arguments):
-        takes = tuple(each[value] for each in (graph.gradients, graph.updates) if value in each)
-        bound = unsplit([graph.values[value]] * len(takes), [graph.values[value]])
-        sites.append(Site(Role.INPUT, value, bound, takes, (value,), "", "", (graph.values[value], len(takes))))
+    for value in (*graph.arguments, *graph.constants):
+        takes = (graph.gradients[value],) if value in graph.gradients else ()
+        bound, layout = unsplit([graph.values[value]] * len(takes), [graph.values[value]]), graph.layouts.get(value)
+        pin = layout and Signature((None,) * len(layout), (reduced(layout),) * len(takes), (layout,))
+        family = graph.values[value], len(takes)
+        sites.append(Site(Role.INPUT, value, bound, takes, (value,), "", "", family, pin=pin or None))
     ops = _op_sites(graph)
     forward = sum(not graph.nodes[site.index].backward for site in ops)
     sites += ops[:forward]
+    producers = {value: site.place for site in ops[:forward] for value in site.gives}
     for position, value in enumerate(graph.outputs):
         spec, gives = graph.values[value], (graph.tangents[position],) if position in graph.tangents else ()
-        if gives or not spec.ndim:  # Other outputs are handed over as they lie.
-            bound = _identity(spec, 1) if gives else unsplit([spec], [])
-            sites.append(
-                Site(Role.OUTPUT, position, bound, (value,), gives, f"output {position}", repr(spec), position)
-            )
+        if gives or position in graph.plain:  # Other outputs are handed over as they lie.
+            bound = unsplit([spec], [spec] * len(gives)) if position in graph.plain else _identity(spec, 1)
+            place = f"{'plain ' * (position in graph.plain)}output of {producers.get(value, 'an input')}"
+            sites.append(Site(Role.OUTPUT, position, bound, (value,), gives, place, repr(spec), position))
     saved = _saved_values(graph, ops)
     return [
         replace(site, saved=held)
@@ -88,8 +94,9 @@ def _op_sites(graph: Graph) -> list[Site]:
     groups: dict[tuple[str, bool], list[Node]] = defaultdict(list)
     for _, node in graph.live_nodes():
         groups[node.module, node.backward].append(node)
+    names = {op: str(op) for op in {node.call.op for node in graph.nodes}}
     programs = {
-        key: zlib.crc32(" ".join(str(node.call.op) for node in nodes).encode()) for key, nodes in groups.items()
+        key: zlib.crc32(" ".join(names[node.call.op] for node in nodes).encode()) for key, nodes in groups.items()
     }
     parents = {module.rpartition(".")[0] for module, _ in groups}
     calls = {call: f"{zlib.crc32(repr(call).encode()):08x}" for call in {node.call for node in graph.nodes}}
@@ -99,15 +106,17 @@ def _op_sites(graph: Graph) -> list[Site]:
         bound, key = bind(node.call), (node.module, node.backward, node.call.op)
         counts[key] += 1
         # A module's second matmul is the same one in any graph. Its fifth view is so only if all its ops agree.
-        program = "" if bound.rule.kind in ("matmul", "conv") else programs[node.module, node.backward]
-        part = f"{'backward' if node.backward else 'forward'} {node.call.op} {counts[key]} {program}"
+        # A random op's place is as steady, so that a forward that is run again draws the same numbers.
+        steady = bound.rule.kind in ("matmul", "conv") or node.draw is not None
+        program = "" if steady else programs[node.module, node.backward]
+        part = f"{'backward' if node.backward else 'forward'} {names[node.call.op]} {counts[key]} {program}"
         family = (_unnumbered(node.module + "." * (node.module in parents)), part, node.call)
-        sites.append(
-            Site(Role.OP, index, bound, node.inputs, node.outputs, f"{node.module} {part}", calls[node.call], family)
-        )
+        place, pin = f"{node.module} {part}", pinned_signature(node.call)
+        sites.append(Site(Role.OP, index, bound, node.inputs, node.outputs, place, calls[node.call], family, pin=pin))
     return sites
 
 
+@lru_cache(maxsize=1 << 12)
 def _unnumbered(module: str) -> str:
     """A module's name without the numbers of the blocks that it is in. A number at the end is a layer's, and stays."""
     return re.sub(r"(?<![^.])\d+(?=\.)", "*", module)

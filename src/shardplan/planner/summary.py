@@ -8,8 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-import torch
-
 from shardplan.core.config import Config
 from shardplan.core.graph import Graph, Placement
 from shardplan.core.machine import Machine
@@ -22,8 +20,8 @@ from shardplan.planner.options import weights
 from shardplan.planner.pricing import Pricing, compressed_axes
 from shardplan.planner.search import Answer
 from shardplan.planner.sites import Role, Site
-from shardplan.runtime.lowering import Instruction, Lowering
-from shardplan.runtime.phases import Phases, Run
+from shardplan.program.lowering import Instruction, Lowering
+from shardplan.program.phases import Phases, Run
 
 
 class Draft:
@@ -50,8 +48,9 @@ class Draft:
             choices={site.place: (site.call, s.choices) for site, s in chosen if site.role in (Role.OP, Role.OUTPUT)},
         )
         outputs = [handed_over.get(position, lies[value]) for position, value in enumerate(graph.outputs)]
-        placement = Placement({index: s for index, (_, s) in self._ops.items()}, self.plan.layouts, outputs)
-        self.lowering = Lowering(graph, placement, self.plan, torch.device("meta"), dry=True)
+        inputs = {value: lies[value] for value in graph.inputs}
+        placement = Placement({index: s for index, (_, s) in self._ops.items()}, inputs, outputs)
+        self.lowering = Lowering(graph, placement, self.plan)
 
     @cached_property
     def seconds(self) -> dict[Instruction, tuple[float, float]]:
@@ -61,6 +60,8 @@ class Draft:
             if each.step:
                 hidden = each.final or each.inputs[0][0] in from_weights  # type: ignore[index]
                 found[each] = (0.0, pricing.step(each.step, hidden)) if each.transfer else (each.step.time, 0.0)
+            elif each.node is None:
+                found[each] = 0.0, 0.0
             else:
                 site, signature = self._ops[each.node]
                 if (key := (site.bound, signature, bool(site.saved))) not in by_call:
@@ -78,10 +79,10 @@ class Draft:
             times[each.module] = before[0] + compute, before[1] + communication
             if each.transfer:
                 conversions[each.transfer.kind.value] += 1
-            elif not each.step:
+            elif each.node is not None:
                 site, signature = self._ops[each.node]
                 conversions.update(["exchange inside an op"] * len(site.bound.exchange_axes(signature)))
-                if site.takes and not site.bound.rule.pattern:
+                if site.takes and site.gives and not site.bound.rule.pattern:
                     without_rule[str(self.graph.nodes[each.node].call.op)] += compute
         memory = memory_of(self.graph, self.lowering, phases, self.plan)
         plan = dataclasses.replace(

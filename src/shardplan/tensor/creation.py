@@ -17,8 +17,10 @@ from shardplan.tensor import stream
 from shardplan.tensor.aliasing import written
 from shardplan.tensor.form import dense_form
 from shardplan.tensor.global_tensor import GlobalTensor, wrap
+from shardplan.tensor.overrides import overridable
 
 Device = torch.device | str | int | None
+Size = int | Sequence[int]
 
 
 class _Placement(TypedDict):
@@ -32,23 +34,35 @@ class _Options(_Placement, total=False):
     requires_grad: bool
 
 
+class _SizedOptions(_Options, total=False):
+    shape: Size
+    size: Size
+
+
+@overridable
 def empty(
-    shape: int | Sequence[int],
-    *,
+    *sizes: Size,
+    shape: Size | None = None,
+    size: Size | None = None,
     mesh: Mesh,
     sbp: SBP | Sequence[SBP],
     dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
 ) -> GlobalTensor:
-    """A global tensor whose values are not set. It writes nothing and communicates nothing."""
-    sizes = check_shape(shape)
-    layout = check_layout(sbp, sizes, check_mesh(mesh))
+    """A global tensor whose values are not set. It writes nothing and communicates nothing.
+
+    As with torch's factories, the sizes are given one by one, or as a sequence. Its keyword is `shape`, or torch's
+    `size`.
+    """
+    shape = given_shape(sizes, shape, size)
+    layout = check_layout(sbp, shape, check_mesh(mesh))
     if not isinstance(dtype, torch.dtype | None):
         raise ShardplanError(f"dtype must be a torch.dtype, such as torch.float32, not {dtype!r}.")
-    return allocate(sizes, layout, mesh, dtype, device).requires_grad_(requires_grad)
+    return allocate(shape, layout, mesh, dtype, device).requires_grad_(requires_grad)
 
 
+@overridable
 def empty_like(
     x: GlobalTensor, *, sbp: SBP | Sequence[SBP] | None = None, dtype: torch.dtype | None = None, device: Device = None
 ) -> GlobalTensor:
@@ -66,30 +80,54 @@ def empty_like(
     )
 
 
-def zeros(shape: int | Sequence[int], **options: Unpack[_Options]) -> GlobalTensor:
+@overridable
+def zeros(*sizes: Size, **options: Unpack[_SizedOptions]) -> GlobalTensor:
     """A global tensor of zeros. It takes the arguments of `empty`."""
-    return fill(empty(shape, **options), 0)
+    return fill(empty(*sizes, **options), 0)
 
 
-def ones(shape: int | Sequence[int], **options: Unpack[_Options]) -> GlobalTensor:
+@overridable
+def ones(*sizes: Size, **options: Unpack[_SizedOptions]) -> GlobalTensor:
     """A global tensor of ones. It takes the arguments of `empty`."""
-    return fill(empty(shape, **options), 1)
+    return fill(empty(*sizes, **options), 1)
 
 
-def full(shape: int | Sequence[int], fill_value: complex, **options: Unpack[_Options]) -> GlobalTensor:
-    """A global tensor of one value, whose type sets the default dtype. It takes the arguments of `empty`."""
-    options["dtype"] = options.get("dtype") or torch.full((), fill_value).dtype
-    return fill(empty(shape, **options), fill_value)
+@overridable
+def full(*sizes_and_value: Any, **options: Any) -> GlobalTensor:
+    """`full(shape, fill_value)`: one value, whose type sets the default dtype. It takes the keywords of `empty`."""
+    sizes, value = given_value(sizes_and_value, options)
+    options["dtype"] = options.get("dtype") or torch.full((), value).dtype
+    return fill(empty(*sizes, **options), value)
 
 
-def rand(shape: int | Sequence[int], **options: Unpack[_Options]) -> GlobalTensor:
+@overridable
+def rand(*sizes: Size, **options: Unpack[_SizedOptions]) -> GlobalTensor:
     """Uniform in [0, 1), the same under one seed for every layout and mesh. It takes the arguments of `empty`."""
-    return fill_randomly(empty(shape, **options), normal=False)
+    return fill_randomly(empty(*sizes, **options), normal=False)
 
 
-def randn(shape: int | Sequence[int], **options: Unpack[_Options]) -> GlobalTensor:
+@overridable
+def randn(*sizes: Size, **options: Unpack[_SizedOptions]) -> GlobalTensor:
     """Standard normal values, the same under one seed for every layout and mesh. It takes the arguments of `empty`."""
-    return fill_randomly(empty(shape, **options), normal=True)
+    return fill_randomly(empty(*sizes, **options), normal=True)
+
+
+def given_shape(sizes: Sequence[Size], shape: Size | None, size: Size | None) -> Shape:
+    """The shape that a factory is given, in one of its three ways."""
+    positional = (sizes[0] if len(sizes) == 1 else sizes) if sizes else None
+    given = [each for each in (positional, shape, size) if each is not None]
+    if len(given) != 1:
+        raise ShardplanError("Give the shape once, as in empty(8, 16, ...), empty((8, 16), ...) or shape=(8, 16).")
+    return check_shape(given[0])
+
+
+def given_value(args: Sequence[Any], options: dict[str, Any]) -> tuple[Sequence[Any], Any]:
+    """The positional sizes of `full`, and its value, which is taken out of `options` if it is there."""
+    if "fill_value" in options:
+        return args, options.pop("fill_value")
+    if len(args) != 2:
+        raise ShardplanError("full takes a shape and a value, as in full((8, 16), 0.5, ...).")
+    return args[:1], args[1]
 
 
 def check_shape(shape: Any) -> Shape:

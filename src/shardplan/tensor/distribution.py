@@ -20,6 +20,7 @@ from shardplan.core.shards import Grid, Range, Shape, check_layout, grid_of, loc
 from shardplan.tensor.creation import check_shape
 from shardplan.tensor.form import dense_form
 from shardplan.tensor.global_tensor import FromShard, GlobalTensor, gather, shard_of, wrap
+from shardplan.tensor.overrides import overridable
 
 
 def _check_plain(name: str, tensor: object) -> None:
@@ -32,6 +33,7 @@ def _check_plain(name: str, tensor: object) -> None:
         )
 
 
+@overridable
 def distribute(whole: Tensor, *, mesh: Mesh, sbp: SBP | Sequence[SBP]) -> GlobalTensor:
     """A global copy of rank 0's `whole`. All ranks pass the same shape and dtype. Differentiable."""
     with failing_together("distribute"):
@@ -60,6 +62,7 @@ class _Distribute(torch.autograd.Function):
         return gather(grad), None, None
 
 
+@overridable
 def from_local(
     part: Tensor, *, mesh: Mesh, sbp: SBP | Sequence[SBP], shape: Sequence[int] | None = None
 ) -> GlobalTensor:

@@ -16,6 +16,7 @@ from shardplan.core.sbp import SBP, Layout, layout_text, reduced, replicated, su
 from shardplan.core.shards import Shape, check_layout
 from shardplan.core.strides import memory_order
 from shardplan.tensor.form import Form, dense_form, form_of
+from shardplan.tensor.overrides import overridable
 
 if TYPE_CHECKING:
     from shardplan.tensor.aliasing import Mirror
@@ -58,6 +59,7 @@ class GlobalTensor(Tensor):
         """One SBP for each axis of the mesh."""
         return self._form.layout
 
+    @overridable
     def to_global(self, sbp: SBP | Sequence[SBP]) -> GlobalTensor:
         """The same value in another layout, by the cheapest route. Differentiable. Like `to`, it may return `self`."""
         layout = check_layout(sbp, self._form.shape, self.mesh)
@@ -67,6 +69,7 @@ class GlobalTensor(Tensor):
             _ToGlobal.apply(self, layout) if self.requires_grad and torch.is_grad_enabled() else copy_as(self, layout)
         )
 
+    @overridable
     def to_local(self) -> Tensor:
         """This rank's shard, sharing its memory. Differentiable; on B and P axes all ranks must use it alike."""
         return _ToLocal.apply(self)
@@ -97,6 +100,7 @@ class GlobalTensor(Tensor):
         return _DATA.__get__(self)
 
     @data.setter
+    @overridable
     def data(self, new: Tensor) -> None:
         if not isinstance(new, GlobalTensor):
             layout = self.sbp if new.shape == self.shape else replicated(self.mesh.ndim)
@@ -104,9 +108,11 @@ class GlobalTensor(Tensor):
         _DATA.__set__(self, new)
         share_memory(new, self)
 
+    @overridable
     def tolist(self) -> Any:
         return gather(self.detach()).tolist()
 
+    @overridable
     def numpy(self, *, force: bool = False) -> Any:
         return gather(self).numpy(force=force)
 
@@ -118,6 +124,7 @@ class GlobalTensor(Tensor):
         trained = ", requires_grad=True" * self.requires_grad
         return f"GlobalTensor({values}, mesh={self.mesh}, sbp={layout_text(self.sbp)}{trained})"
 
+    @overridable
     def __deepcopy__(self, memo: dict[int, Any]) -> GlobalTensor:
         if not self.is_leaf:
             raise ShardplanError("Only a leaf of the autograd graph can be deep-copied. Use x.detach().clone().")
@@ -218,6 +225,7 @@ def as_global(x: Tensor, mesh: Mesh) -> GlobalTensor:
     return FromShard.apply(x, form_of(x, mesh, replicated(mesh.ndim)))
 
 
+@overridable
 def gather(x: Tensor) -> Tensor:
     """The whole of `x` as a new plain tensor, on every rank. A plain tensor is returned as it is. Differentiable."""
     if not isinstance(x, GlobalTensor):

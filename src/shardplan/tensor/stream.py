@@ -11,8 +11,8 @@ from __future__ import annotations
 import contextlib
 import math
 import random
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -65,47 +65,64 @@ def generators_of(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
-def state_digest(generators: Sequence[torch.Generator], python: bool = False) -> int:
-    """A hash of the generators' states, and with `python`, of those of Python's and NumPy's global ones."""
-    states = [generator.get_state().numpy().tobytes() for generator in generators]
-    if python:
-        state: Any = np.random.get_state()
-        _, words, *position = state
-        states += [words.tobytes(), repr((position, hash(random.getstate()[1]))).encode()]
-    return digest(b"".join(states))
+class _Source(NamedTuple):
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+
+
+_PYTHON = _Source(random.getstate, random.setstate)
+_NUMPY = _Source(np.random.get_state, np.random.set_state)
+
+
+def _sources(generators: Sequence[torch.Generator], python: bool) -> list[_Source]:
+    return [*(_Source(each.get_state, each.set_state) for each in generators), *[_PYTHON, _NUMPY] * python]
+
+
+def state_digest(generators: Sequence[torch.Generator]) -> int:
+    """A hash of the generators' states."""
+    return digest(b"".join(generator.get_state().numpy().tobytes() for generator in generators))
+
+
+def state_digests(generators: Sequence[torch.Generator], python: bool) -> tuple[int, int, int]:
+    """Hashes of the generators' states, and with `python`, of the states of Python's and of NumPy's global one."""
+    if not python:
+        return state_digest(generators), 0, 0
+    _, words, *position = cast(Any, np.random.get_state())
+    return state_digest(generators), hash(random.getstate()[1]), digest(words.tobytes() + repr(position).encode())
 
 
 @contextlib.contextmanager
 def following_first_rank(
-    generators: Sequence[torch.Generator], python: bool = False, agree: bool | None = None
+    generators: Sequence[torch.Generator], python: bool = False, digests: Sequence[Sequence[int]] | None = None
 ) -> Iterator[None]:
-    """For the block, every rank draws what rank 0 does. `agree` says whether they would anyway, if that is known."""
-    if agree is None:
-        agree = len({each for (each,) in numbers_from_all([state_digest(generators, python)], "a random op")}) == 1
-    if agree:
-        yield
-        return
-    sources = _sources(generators, python)
-    with restoring(generators, python) if world.rank() else contextlib.nullcontext():
-        for (_, put), state in zip(sources, from_first([get() for get, _ in sources]), strict=True):
-            put(state)
+    """For the block, every rank draws what rank 0 does. `digests` are all ranks' `state_digests`, if they are known.
+
+    Generators that agree are left alone, so that they still agree afterwards.
+    """
+    if digests is None:
+        digests = numbers_from_all(state_digests(generators, python), "a random op")
+    kinds = _sources(generators, python=False), [_PYTHON], [_NUMPY]
+    differing = [len(set(column)) > 1 for column in zip(*digests, strict=True)]
+    sources = [source for kind, differs in zip(kinds, differing, strict=True) if differs for source in kind]
+    with _restoring(sources if world.rank() else []):
+        for source, state in zip(sources, from_first([each.get() for each in sources]) if sources else (), strict=True):
+            source.put(state)
         yield
 
 
-def _sources(generators: Sequence[torch.Generator], python: bool) -> list[tuple[Any, Any]]:
-    others = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)] * python
-    return [*((generator.get_state, generator.set_state) for generator in generators), *others]
+def restoring(generators: Sequence[torch.Generator], python: bool = False) -> contextlib.AbstractContextManager[None]:
+    """After the block, the generators are as they were before it."""
+    return _restoring(_sources(generators, python))
 
 
 @contextlib.contextmanager
-def restoring(generators: Sequence[torch.Generator], python: bool = False) -> Iterator[None]:
-    """After the block, the generators are as they were before it."""
-    states = [(put, get()) for get, put in _sources(generators, python)]
+def _restoring(sources: Sequence[_Source]) -> Iterator[None]:
+    states = [source.get() for source in sources]
     try:
         yield
     finally:
-        for put, state in states:
-            put(state)
+        for source, state in zip(sources, states, strict=True):
+            source.put(state)
 
 
 @contextlib.contextmanager

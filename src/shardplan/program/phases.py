@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from shardplan.core.graph import Graph
-from shardplan.runtime.lowering import KEY, Instruction, Lowering, Register, needed_for
-from shardplan.runtime.program import Program, owners
+from shardplan.program.lowering import KEYS, Instruction, Lowering, Register, needed_for
+from shardplan.program.program import Program, owners
 
 Run = tuple[str, ...]
 """Modules that are recomputed together."""
@@ -16,14 +16,14 @@ class Phases:
     def __init__(
         self, graph: Graph, lowering: Lowering, regathered: Collection[str], recomputed: Sequence[Run]
     ) -> None:
-        self.inputs = {*lowering.inputs.values(), KEY}
-        self.results = [*lowering.outputs, *lowering.updates.values()]
+        self.inputs = {*lowering.inputs.values(), KEYS}
+        self.results = [*lowering.outputs, *lowering.checks]
         self.instructions = needed_for(lowering.instructions, self.results, self.inputs)
         """Of the forward."""
         self.owner = owners(self.instructions)
         self.dropped: dict[Register, str | Run] = self._copies(graph, lowering, regathered)
         """The registers that are not kept for the backward, with the parameter or the run that is the reason."""
-        self.dropped = self._inside(recomputed) | self.dropped
+        self.dropped = self._checkpointed() | self._recomputed(recomputed) | self.dropped
         kept = {register for each in self.instructions for register in each.outputs if register not in self.dropped}
         self.backward = backward_program(lowering, self.inputs | kept)
         self.saved = [register for register in self.backward.inputs if register in kept]
@@ -39,8 +39,10 @@ class Phases:
                 found.update(dict.fromkeys(each.outputs, name))
         return found
 
-    def _inside(self, runs: Sequence[Run]) -> dict[Register, str | Run]:
-        """What is computed in one of these runs, and used nowhere else in the forward."""
+    def _checkpointed(self) -> dict[Register, str | Run]:
+        return self._inside(lambda each: None if each.region is None else (f"checkpoint {each.region}",))
+
+    def _recomputed(self, runs: Sequence[Run]) -> dict[Register, str | Run]:
         run_of: dict[str, Run | None] = {"": None} | {name: run for run in runs for name in run}
 
         def around(module: str) -> Run | None:
@@ -48,10 +50,14 @@ class Phases:
                 run_of[module] = around(module.rpartition(".")[0])
             return run_of[module]
 
-        made_in = {register: around(each.module) for each in self.instructions for register in each.outputs}
-        uses = [
-            (register, around(each.module)) for each in self.instructions if not each.view for register in each.inputs
-        ]
+        return self._inside(lambda each: around(each.module))
+
+    def _inside(self, run_of: Callable[[Instruction], Run | None]) -> dict[Register, str | Run]:
+        """What is computed in a run, and used nowhere else in the forward."""
+        if not any(map(run_of, self.instructions)):
+            return {}
+        made_in = {register: run_of(each) for each in self.instructions for register in each.outputs}
+        uses = [(register, run_of(each)) for each in self.instructions if not each.view for register in each.inputs]
         memory = self.owner.get
         leaving = {
             memory(r, r) for r, run in (*uses, *((r, None) for r in self.results)) if made_in.get(memory(r, r)) != run

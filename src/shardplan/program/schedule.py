@@ -8,14 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from shardplan.comm import transfers
 from shardplan.core.routes import Kind
-from shardplan.runtime.lowering import Instruction, Register
+from shardplan.program.actions import Convert, Start, Wait
+from shardplan.program.lowering import Instruction, Register
 
 _SMALL_BYTES = 1 << 20
 """Up to here, copying a tensor into a shared message costs less than a collective of its own."""
@@ -27,15 +24,6 @@ _IN_FLIGHT = 2
 def _bytes(collective: Instruction) -> int:
     assert collective.transfer and collective.dtype
     return collective.transfer.group_numel * collective.dtype.itemsize
-
-
-def _start(batch: Sequence[Any], *shards: Tensor, spare: bool = False) -> transfers.Finish:
-    return transfers.start(batch, shards, spare)
-
-
-def _finish(wait: transfers.Finish) -> Any:
-    results = wait()
-    return results[0] if len(results) == 1 else results
 
 
 class _Scheduler:
@@ -84,12 +72,11 @@ class _Scheduler:
 
     def _launch(self, batch: list[Instruction]) -> None:
         outputs = tuple(each.outputs[0] for each in batch)
-        start = partial(_start, [each.transfer for each in batch])
+        start = Start(tuple(each.action for each in batch if isinstance(each.action, Convert)))
         handle, inputs = ("under way", outputs), tuple(each.inputs[0] for each in batch)
         scratch = batch[0].scratch if len(batch) == 1 else 2 * sum(map(_bytes, batch))
-        overwrite = partial(start, spare=True)
-        self.result.append(Instruction(start, inputs, (handle,), overwrite=overwrite, lingers=True, scratch=scratch))
-        self._flying.append(Instruction(_finish, (handle,), outputs, lands=True))
+        self.result.append(Instruction(start, inputs, (handle,), overwrite=True, lingers=True, scratch=scratch))
+        self._flying.append(Instruction(Wait(), (handle,), outputs, lands=True))
         self._started.update(outputs)
         while len(self._flying) > _IN_FLIGHT:
             self._land(self._flying[0])

@@ -1,0 +1,82 @@
+"""Making sure that all ranks make the same call of a model or of a submodule, before it can corrupt anything."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardplan._torch import modes
+from shardplan.capture.invocation import autocast_state
+from shardplan.comm import world
+from shardplan.comm.agreement import digest, require_same
+from shardplan.core.strides import memory_order
+from shardplan.engine.fingerprints import checksum, set_fingerprint
+from shardplan.engine.leaves import argument_name, by_key, leaves
+from shardplan.tensor import stream
+from shardplan.tensor.global_tensor import GlobalTensor
+
+_SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, np.generic)
+SAME_BATCH = (
+    "Every rank must make the same call, with the same global batch. If each rank loads its own rows, as with a "
+    'DistributedSampler, pass parallelize inputs="local"; otherwise seed the data loader alike on all ranks.'
+)
+
+
+def call_facts(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
+    """All that ranks must agree on in a call, but for the data."""
+    return {argument_name(path): describe(item) for path, item in leaves(by_key(args, kwargs))}
+
+
+def describe(item: Any) -> str:
+    if isinstance(item, np.ndarray):
+        return f"an array of shape {item.shape}, {item.dtype}"
+    if not isinstance(item, Tensor):
+        return repr(item) if isinstance(item, _SCALARS) else type(item).__name__
+    order = memory_order(item.shape, item.stride()) if item.layout == torch.strided else ()
+    notes = [f"dims in the order {order}"] * (list(order) != sorted(order)) + ["requires grad"] * item.requires_grad
+    notes += [f"sbp {item.sbp}"] if isinstance(item, GlobalTensor) else []
+    return ", ".join([f"shape {tuple(item.shape)}", str(item.dtype), *notes])
+
+
+def module_facts(module: nn.Module) -> dict[str, object]:
+    """What a script may have changed in a model on some ranks only."""
+    flags = {f"{name}.requires_grad": p.requires_grad for name, p in module.named_parameters()}
+    return {**flags, **{f"{name or 'model'}.training": each.training for name, each in module.named_modules()}}
+
+
+def agree_on_call(
+    module: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    state: Mapping[str, object],
+    device: torch.device,
+    remedy: str,
+) -> list[list[int]]:
+    """Raise on every rank unless all call `module` alike. When all is well, this is one small message.
+
+    Gives the digests of each rank's generators.
+    """
+    if world.size() == 1:
+        return [[0, 0, 0]]
+    facts = {
+        "the call": f"a forward of {type(module).__name__}",
+        "whether gradients are on": torch.is_grad_enabled(),
+        "autocast": autocast_state(),
+        **call_facts(args, kwargs),
+    }
+    with modes.unwatched():
+        for path, x in leaves(by_key(args, kwargs)):
+            if isinstance(x, GlobalTensor):
+                set_fingerprint(x, digest(argument_name(path)))
+            elif isinstance(x, Tensor):
+                set_fingerprint(x, number := checksum(x))
+                facts[f"the values of {argument_name(path)}"] = f"checksum {number:08x}"
+            elif isinstance(x, np.ndarray) and not x.dtype.hasobject:
+                facts[f"the values of {argument_name(path)}"] = f"checksum {zlib.crc32(x.tobytes()):08x}"
+        own = stream.state_digests(stream.generators_of(device), python=True)
+        return require_same({**facts, **state}, remedy, own, lambda: {**facts, **module_facts(module)})

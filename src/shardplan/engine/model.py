@@ -1,0 +1,263 @@
+"""What a call of a parallelized model, or of one of its submodules, does."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor, nn
+
+from shardplan._torch import autograd, modes, modules
+from shardplan.api.local_inputs import SAME_BUT_FOR_ROWS, Padding, join_batches, own_rows
+from shardplan.capture.modules import ModuleCall
+from shardplan.capture.stand_in import thread
+from shardplan.capture.writer import Library
+from shardplan.comm.agreement import digest
+from shardplan.core.errors import ShardplanError
+from shardplan.core.plan import Plan
+from shardplan.core.sbp import S
+from shardplan.core.source import where_running
+from shardplan.engine.calls import SAME_BATCH, agree_on_call, module_facts
+from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
+from shardplan.engine.observers import Observers
+from shardplan.engine.planned_call import PlannedCall
+from shardplan.engine.steps import Steps
+from shardplan.tensor import stream
+from shardplan.tensor.global_tensor import GlobalTensor, as_global, gather
+
+MOST_TRACED = 6_000
+"""When more distinct torch calls are known, they are forgotten."""
+MOST_COMPILED = 4
+"""Calls. Compiling for one more would take longer than it saves if sizes keep changing."""
+_SAME_SUBMODULE = 'Every rank must call a submodule alike, with the same global batch, even under inputs="local".'
+
+
+class _Thread(threading.local):
+    in_call = False
+    """Whether a call that the ranks have agreed on has begun and not ended."""
+
+
+_thread = _Thread()
+
+
+class Setup(NamedTuple):
+    plan: Plan
+    device: torch.device
+    padding: Padding | None
+    """None unless inputs are local."""
+    compiled: bool
+    ignore_pins: bool
+
+
+class ParallelModel:
+    """It refers to the model weakly, so that a model is freed when it is dropped."""
+
+    def __init__(self, setup: Setup, library: Library) -> None:
+        plan = setup.plan
+        self.setup, self.library, self.ignore_pins = setup, library, setup.ignore_pins
+        self.observers = Observers(setup.device)
+        self.steps = Steps(plan, setup.device, self.observers.in_backward)
+        self.alignments: Any = LRUCache(16)
+        self.calls_to_compile = MOST_COMPILED * setup.compiled
+        self._digest = f"{digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed))) % (1 << 32):08x}"
+        self._modules: list[tuple[str, weakref.ref[nn.Module]]] = []
+        self._names: dict[int, tuple[weakref.ref[Tensor], str | None]] = {}
+
+    def install(self, model: nn.Module) -> None:
+        self._take_over(list(model.named_modules()))
+        vars(model).update(_parallel=self, forward=_Forward(model, self, vars(model).get("forward")))
+
+    def _take_over(self, named: Sequence[tuple[str, nn.Module]]) -> None:
+        self._modules = [(name, weakref.ref(module)) for name, module in named]
+        for name, module in named:
+            _Call(module, name, self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModel:
+        twin = memo[id(self)] = ParallelModel(self.setup, dict(self.library))
+        alive = [(name, module) for name, each in self._modules if (module := each()) is not None]
+        twin._take_over([(name, copy.deepcopy(module, memo)) for name, module in alive])
+        return twin
+
+    def name_of(self, x: Tensor) -> str | None:
+        known = self._names.get(id(x))
+        if known is None or known[0]() is not x:
+            if not (isinstance(x, GlobalTensor) and isinstance(x, nn.Parameter)):
+                return None
+            self._read_names()
+            known = self._names.setdefault(id(x), (weakref.ref(x), None))
+        return known[1]
+
+    def _read_names(self) -> None:
+        """A script may replace parameters, or drop the model and keep a part of it."""
+        self._names = {key: known for key, known in self._names.items() if known[1] is None and known[0]() is not None}
+        for prefix, each in self._modules:
+            if (module := each()) is not None:
+                named = module.named_parameters(prefix)
+                self._names |= {id(p): (weakref.ref(p), name) for name, p in named if isinstance(p, GlobalTensor)}
+                return
+
+    @modes.never_compiled
+    def call(self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`function` is the module's forward, with or without its hooks."""
+        if call.name or self.setup.padding is None:
+            return self._call(call, function, args, kwargs, _SAME_SUBMODULE if call.name else SAME_BATCH)
+        arguments, counts = join_batches(args, kwargs, self.setup.padding)
+        return own_rows(self._call(call, function, *arguments, SAME_BUT_FOR_ROWS), counts)
+
+    def _call(
+        self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], remedy: str
+    ) -> Any:
+        module, device = call.module(), self.setup.device
+        why = _reason_not_to_record(args, kwargs)
+        state = module_facts(module) if why and torch.is_grad_enabled() else {"model.training": module.training}
+        digests = agree_on_call(module, args, kwargs, {"the model's plan": self._digest, **state}, device, remedy)
+        if self.setup.plan.obstacle and torch.is_grad_enabled():
+            args, kwargs = _split_by_rows(self.setup.plan, args, kwargs)
+        generators = stream.generators_of(device)
+        with self.observers.in_forward(), stream.following_first_rank(generators, True, digests), _in_call():
+            call.was_recorded = why is None
+            if why is None:
+                return self._record(call, function, args, kwargs)
+            self.observers.note_op_by_op(lambda: f"{why}{where_running(sys._getframe())}")
+            returned = function(*args, **kwargs)
+            if modes.is_transforming():
+                return returned
+            _make_state_plain(module, lambda x, is_buffer: is_buffer and module.training)
+            return _with_plain_scalars(returned)
+
+    def _record(self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if len(self.library) > MOST_TRACED:
+            self.library.clear()
+        module, tensors = call.module(), [x for _, x in leaves(by_key(args, kwargs)) if isinstance(x, Tensor)]
+        planned = PlannedCall(self, module, call.name, tensors)
+        returned = planned.run(function, args, kwargs)
+        made = {id(x): x for each in planned.made if (x := each()) is not None}
+        if made:
+            _make_state_plain(module, lambda x, is_buffer: id(x) in made and (is_buffer or not x.requires_grad))
+        return _with_plain_scalars(returned) if any(not x.ndim for x in made.values()) else returned
+
+
+@contextlib.contextmanager
+def _in_call() -> Iterator[None]:
+    outer, _thread.in_call = _thread.in_call, True
+    try:
+        yield
+    finally:
+        _thread.in_call = outer
+
+
+def _reason_not_to_record(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    if watcher := modes.foreign_watcher():
+        return f"is called under {watcher}"
+    if not torch.is_grad_enabled():
+        if any(hasattr(x, "__dict__") and not isinstance(x, Tensor) for _, x in leaves(by_key(args, kwargs))):
+            return "is called without gradients on an object, such as a cache, whose sizes never repeat"
+    return None
+
+
+def _make_state_plain(model: nn.Module, wanted: Callable[[Tensor, bool], bool]) -> None:
+    """Buffers and statistics that a forward leaves in its modules are whole, so that one rank alone may use them."""
+    for module in model.modules():
+        for table in (vars(module), buffers := modules.buffer_table(module)):
+            for name, x in [item for item in table.items() if type(item[1]) is GlobalTensor]:
+                if wanted(x, table is buffers):
+                    table[name] = gather(x)
+
+
+def _with_plain_scalars(returned: Any) -> Any:
+    return with_leaves(lambda _, x: gather(x) if isinstance(x, GlobalTensor) and not x.ndim else x, returned)
+
+
+def _split_by_rows(plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """A plan without a graph has no choices for ops. They then split as their operands lie."""
+    whole = not any(isinstance(sbp, S) for layout in plan.layouts.values() for sbp in layout)
+    rows = next((len(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim), None)
+    by_rows = plan.strategy in ("data", "zero") or (plan.strategy == "auto" and whole)
+
+    def split(path: Any, x: Any) -> Any:
+        batched = len(path) == 1 and type(x) is Tensor and x.layout == torch.strided and x.ndim and len(x) == rows
+        return as_global(x, plan.mesh).to_global((S(0),) * plan.mesh.ndim) if batched and by_rows else x
+
+    return with_argument_leaves(split, args, kwargs)
+
+
+class _Call(ModuleCall):
+    def __init__(self, module: nn.Module, name: str, parallel: ParallelModel) -> None:
+        super().__init__(module, name)
+        self.parallel = parallel
+        self.was_recorded = True
+        """Whether its latest call was. A recomputation must do the same, to draw the same random numbers."""
+
+    def unrecorded(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = modules.call_with_hooks(module)
+        if isinstance(vars(module).get("forward"), _Forward):  # That does the rest, and the hooks get real tensors.
+            return function(*args, **kwargs)
+        return self.outermost(function, args, kwargs)
+
+    def outermost(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _thread.in_call:
+            self.was_recorded = False
+        elif self.name and not any(isinstance(p, GlobalTensor) for p in self.module().parameters()):
+            pass
+        elif self.was_recorded or autograd.backward_number() < 0:
+            return self.parallel.call(self, function, args, kwargs)
+        with _in_call() if not self.was_recorded else contextlib.nullcontext():
+            return function(*args, **kwargs)
+
+
+class WeakMethod:
+    """A function as an attribute of one model, which it is given first. A bound method would keep the model alive."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
+        self._model, self._function = weakref.ref(model), function
+
+    @property
+    def model(self) -> nn.Module:
+        if (model := self._model()) is None:
+            raise ShardplanError("This method's model has been freed. Keep the model in a variable while you use it.")
+        return model
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self.model, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> WeakMethod:
+        return WeakMethod(copy.deepcopy(self.model, memo), self._function)
+
+
+class _Forward(WeakMethod):
+    """Stands in for `model.forward`, with the same signature. `own` is a forward that the model had as an attribute."""
+
+    def __init__(self, model: nn.Module, parallel: ParallelModel, own: Callable[..., Any] | None) -> None:
+        super().__init__(model, type(model).forward)
+        self._parallel, self.own = parallel, own
+        self.__name__, self.__doc__ = "forward", (own or self._function).__doc__
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.own or type(model := self.model).forward.__get__(model)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if thread.recording is not None:
+            return self.__wrapped__(*args, **kwargs)
+        call = modules.taken_over_by(self.model)
+        call = call if isinstance(call, _Call) else _Call(self.model, "", self._parallel)
+        return call.outermost(self.__wrapped__, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
+        return _Forward(*copy.deepcopy((self.model, self._parallel, self.own), memo))
+
+
+def parallel_model_of(model: nn.Module) -> ParallelModel:
+    parallel = vars(model).get("_parallel") if isinstance(model, nn.Module) else None
+    if not isinstance(parallel, ParallelModel):
+        raise ShardplanError(
+            "This model has no plan. Pass the model that shardplan.parallelize returned, or call shardplan.plan."
+        )
+    return parallel

@@ -1,0 +1,293 @@
+"""The programs for a model's tapes.
+
+A tape that was seen before has its programs. One that differs from another only in sizes or numbers gets that one's,
+resized. Any other is stitched into a graph, given the plan's choices and lowered. Nothing is ever solved again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from shardplan.capture import stitch
+from shardplan.capture.links import Links
+from shardplan.capture.tape import Tape
+from shardplan.capture.traced import Traced, outline_of
+from shardplan.comm.agreement import digest
+from shardplan.comm.progress import showing
+from shardplan.core.collection import without_collection
+from shardplan.core.graph import Graph, Placement
+from shardplan.core.plan import Plan
+from shardplan.core.sbp import Layout, S
+from shardplan.core.strides import dense_strides, memory_order
+from shardplan.executor.kernels import Kernels
+from shardplan.executor.step import Backward, Forward
+from shardplan.planner.follow import follow
+from shardplan.program.lowering import KEYS, Lowering
+from shardplan.program.phases import Phases, backward_program
+from shardplan.program.resizing import CantResize, Resizing, resized_signatures
+
+MOST_ENTRIES = 150_000
+"""Of all the tapes whose steps are kept. As many again are kept with their graphs."""
+MOST_TEMPLATES = 6
+"""For one family."""
+_LEAST_WEIGHT = 300
+"""A tape counts as at least so many entries."""
+_SHOWN_FROM = 200
+"""Lowering a tape of so many entries takes long enough to say so."""
+
+
+def _weight(entries: int) -> int:
+    return min(max(entries, _LEAST_WEIGHT), MOST_ENTRIES)
+
+
+class Family:
+    """The tapes that differ in sizes and numbers alone."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.links, self.weight = Links(tape), _weight(3 * len(tape.entries))
+        self.usual = self.links.likely_backward()
+        """The backward that a forward saves for."""
+        self._last: stitch.Backward | None = None
+        self.templates: list[Template] = []
+
+    def note(self, which: stitch.Backward) -> None:
+        """The first backward becomes the usual one, and so does any that comes twice in a row."""
+        if which.wanted is None:
+            self.usual = which if self._last in (None, which) else self.usual
+            self._last = which
+
+
+class Segment:
+    """A tape that has been seen."""
+
+    def __init__(self, tape: Tape, family: Family) -> None:
+        self.tape, self.family = tape, family
+        self.steps: dict[stitch.Backward, Step] = {}
+
+    @cached_property
+    def digest(self) -> int:
+        """Equal on ranks that have made the same calls in the same order."""
+        sources = digest(repr(self.tape.sources) + repr(self.tape.outputs))
+        entries = ((each.traced.digest, each.operands, each.region or 0, each.key or 0) for each in self.tape.entries)
+        return hash((sources, *entries))
+
+
+class Steps:
+    def __init__(self, plan: Plan, device: torch.device, in_backward: Callable[[bool], Any]) -> None:
+        self.plan, self.device, self.in_backward = plan, device, in_backward
+        self._segments = LRUCache[Tape, Segment](MOST_ENTRIES, lambda each: _weight(len(each.tape.entries)))
+        self._families = LRUCache[Any, Family](2 * MOST_ENTRIES, lambda each: each.weight)
+
+    def segment(self, tape: Tape) -> Segment:
+        key = _Hashed(tape)
+        found = self._segments.get(key)  # type: ignore[call-overload]
+        if found is None:
+            outline = _Hashed(_outline(tape))
+            family = self._families.get(outline) or self._families.setdefault(outline, Family(tape))
+            found = self._segments[key] = Segment(tape, family)  # type: ignore[index]
+        return found
+
+    def known_step(self, segment: Segment, may_resize: bool) -> Step | None:
+        """A step that needs no lowering."""
+        family = segment.family
+        if family.usual not in segment.steps and may_resize:
+            for template in (each for each in family.templates if each.which == family.usual):
+                with contextlib.suppress(CantResize):
+                    segment.steps[family.usual] = Step(self, segment, template)
+                    break
+        return segment.steps.get(family.usual)
+
+    def new_step(self, segment: Segment, compiled: bool) -> Step:
+        family = segment.family
+        with _working(segment.tape):
+            template = Template(self, segment, family.usual, compiled)
+            family.templates = [template, *family.templates[: MOST_TEMPLATES - 1]]
+            segment.steps[family.usual] = step = Step(self, segment, template)
+        return step
+
+
+class _Hashed:
+    """A long tuple as a key that is hashed once."""
+
+    __slots__ = ("_hash", "_items")
+
+    def __init__(self, items: tuple[Any, ...]) -> None:
+        self._items, self._hash = items, hash(items)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and self._hash == other._hash and self._items == other._items
+
+
+def _outline(tape: Tape) -> tuple[Any, ...]:
+    sources = tuple((value, meta.outline(), _unblocked(layout), name) for value, meta, layout, name in tape.sources)
+    entries = tuple([(entry.traced.outline, *entry[1:]) for entry in tape.entries])
+    return sources, entries, tuple((value, meta.outline(), *rest) for value, meta, *rest in tape.outputs)
+
+
+def _unblocked(layout: Layout | None) -> tuple[Any, ...] | None:
+    return layout and tuple(sbp.dim if isinstance(sbp, S) else sbp for sbp in layout)
+
+
+@contextlib.contextmanager
+def _working(tape: Tape) -> Iterator[None]:
+    is_long = len(tape.entries) >= _SHOWN_FROM
+    with without_collection(), showing("preparing a new kind of step") if is_long else contextlib.nullcontext():
+        yield
+
+
+class Template:
+    """A tape's graph, lowered. Its programs also serve the other tapes of its family."""
+
+    def __init__(self, steps: Steps, segment: Segment, which: stitch.Backward, compiled: bool) -> None:
+        self.tape, self.which, self._plan, self._compiled = segment.tape, which, steps.plan, compiled
+        self.digest = hash((segment.digest, *sorted(which.starts), -1, *sorted(which.stops), compiled))
+        self.kernels = Kernels(steps.plan.mesh, steps.device)
+        self.stitched = stitch.stitch(self.tape, which)
+        graph, sources, plan = self.stitched.graph, self.stitched.sources, steps.plan
+        layouts = {value: source.layout for value, source in zip(sources, self.tape.sources, strict=True)}
+        self.placement = follow(plan, graph, {value: layout for value, layout in layouts.items() if layout})
+        lowering = Lowering(graph, self.placement, plan, compiled)
+        phases = Phases(graph, lowering, plan.regathered, plan.recomputed)
+        orders = [None if output.is_view else output.meta.order for output in self.tape.outputs]
+        self.forward = Forward(graph, self.placement, lowering, phases, plan.mesh, sources, orders)
+        self._backwards = {(which, False): (self.stitched, self._half(self.stitched, which, lowering, phases.backward))}
+
+    def backward(self, which: stitch.Backward, from_inputs: bool) -> tuple[stitch.Stitched, Backward]:
+        """Any but the planned one recomputes what the forward did not save."""
+        if (which, from_inputs) not in self._backwards:
+            with _working(self.tape):
+                stitched = stitch.stitch(self.tape, which)
+                self._backwards[which, from_inputs] = (
+                    stitched,
+                    self.lowered(stitched, which, self.placement, from_inputs),
+                )
+        return self._backwards[which, from_inputs]
+
+    def lowered(
+        self, stitched: stitch.Stitched, which: stitch.Backward, forward: Placement, from_inputs: bool
+    ) -> Backward:
+        graph = stitched.graph
+        given = {value: forward.inputs[value] for value in stitched.sources}
+        lowering = Lowering(graph, follow(self._plan, graph, given, forward), self._plan, self._compiled)
+        at_hand = {*lowering.inputs.values(), KEYS, *(() if from_inputs else self.forward.saved)}
+        half = self._half(stitched, which, lowering, backward_program(lowering, at_hand))
+        registers = [lowering.inputs[value] for value in stitched.sources]
+        half.renamed = dict(zip(registers, self.forward.source_registers, strict=True))
+        half.needs_sources += [at for at, each in enumerate(registers) if each in half.program.inputs] * from_inputs
+        return half
+
+    def _half(self, stitched: stitch.Stitched, which: stitch.Backward, lowering: Lowering, program: Any) -> Backward:
+        graph, plain = stitched.graph, set()
+        if which.wanted is None:
+            ends = {value: at for at, value in enumerate(stitched.sources)}
+            plain = {at for at, source in enumerate(self.tape.sources) if source.layout is None}
+        else:
+            ends = {graph.outputs[which.wanted]: which.wanted}
+        return Backward(graph, lowering, program, self.forward, self._plan.mesh, ends, plain)
+
+
+class Step:
+    """A template at the sizes of one tape. Raises `CantResize` if it does not fit them."""
+
+    def __init__(self, steps: Steps, segment: Segment, template: Template) -> None:
+        self.tape, self.links, self.mesh = segment.tape, segment.family.links, steps.plan.mesh
+        self.digest, self.in_backward = template.digest, steps.in_backward
+        self._note, self._template, self._plan, self._device = segment.family.note, template, steps.plan, steps.device
+        self._resizing, self._kernels = Resizing(steps.plan), template.kernels
+        self._stand_for: dict[Traced, Traced] = {}
+        """This tape's calls, by the template's. It is empty if they are the same."""
+        stitched, backward = template.backward(template.which, from_inputs=False)
+        if self.tape is not template.tape:
+            self._kernels = Kernels(self.mesh, steps.device, template.kernels)
+            self._match(stitched, [*template.forward.program.actions, *backward.program.actions])
+        self.forward = template.forward.bound(self._resizing, self._kernels)
+        self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels)}
+
+    def _match(self, stitched: stitch.Stitched, actions: Sequence[Any]) -> None:
+        old_tape, resizing = self._template.tape, self._resizing
+        pairs = dict.fromkeys(
+            zip((e.traced for e in old_tape.entries), (e.traced for e in self.tape.entries), strict=True)
+        )
+        self._stand_for = dict(iter(pairs))
+        if len(self._stand_for) < len(pairs):
+            raise CantResize
+        sources = list(zip(old_tape.sources, self.tape.sources, strict=True))
+        for old_meta, new_meta in {(old.meta, new.meta) for old, new in sources}:
+            resizing.add_spec(old_meta.spec, new_meta.spec)
+        for old_call, new_call in pairs:
+            _add_fragments(resizing, old_call.forward, new_call.forward)
+        self._match_backward(resizing, stitched)
+        layouts = dict.fromkeys((old.meta.spec, old.layout, new.layout) for old, new in sources if old.layout)
+        resizing.add_actions(actions, layouts)  # type: ignore[arg-type]
+
+    def _match_backward(self, resizing: Resizing, stitched: stitch.Stitched) -> None:
+        for old, tangents in stitched.fragments:
+            new = self._stand_for[old]
+            resized = tuple(
+                strides and (resizing.strides(a.meta.spec.shape, strides) or _dense_like(strides, a.meta, b.meta))
+                for strides, a, b in zip(tangents, old.results, new.results, strict=True)
+            )
+            if (fragment := old.fragment(tangents)) is not old.forward:
+                _add_fragments(resizing, fragment, new.fragment(resized))
+        for call in stitched.sums:
+            resizing.add_sum(call)
+
+    def backward(self, which: stitch.Backward, from_inputs: bool) -> Backward:
+        self._note(which)
+        if (which, from_inputs) not in self._backwards:
+            self._backwards[which, from_inputs] = self._other_backward(which, from_inputs)
+        return self._backwards[which, from_inputs]
+
+    def _other_backward(self, which: stitch.Backward, from_inputs: bool) -> Backward:
+        stitched, backward = self._template.backward(which, from_inputs)
+        if not self._stand_for:
+            return backward.bound(self._resizing, self._kernels)
+        try:
+            self._match_backward(resizing := self._resizing.copy(), stitched)
+            resizing.add_actions(backward.program.actions)
+            return backward.bound(resizing, self._kernels)
+        except CantResize:
+            own = self._template.lowered(stitch.stitch(self.tape, which), which, self._placement(), from_inputs=True)
+            return own.bound(Resizing(self._plan), self._kernels)
+
+    def _placement(self) -> Placement:
+        """Of the forward, at this tape's sizes."""
+        graph, placement = self._template.stitched.graph, self._template.placement
+        inputs = {value: self._resizing.layout(graph.values[value], old) for value, old in placement.inputs.items()}
+        return Placement(resized_signatures(graph, placement.signatures, self._resizing), inputs, ())
+
+    def draws(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> Mapping[tuple[int, int], Sequence[Tensor]]:
+        if not keys:
+            return {}
+        stitched, forward = stitch.stitch(self.tape, stitch.Backward(frozenset())), self._placement()
+        nodes = [node for index, node in enumerate(stitched.graph.nodes) if node.draw and index in forward.signatures]
+        values = [value for node in nodes for value in node.outputs]
+        graph = dataclasses.replace(stitched.graph, outputs=values, plain=frozenset())
+        placement = follow(self._plan, graph, {value: forward.inputs[value] for value in stitched.sources}, forward)
+        lowering = Lowering(graph, placement, self._plan)
+        orders = [memory_order(graph.values[value].shape, graph.strides[value]) for value in values]
+        half = Forward(graph, placement, lowering, Phases(graph, lowering, (), ()), self.mesh, stitched.sources, orders)
+        with torch.no_grad():
+            results = iter(half.bound(Resizing(self._plan), self._kernels)(tensors, keys)[0].values())
+        return {node.draw: [next(results) for _ in node.outputs] for node in nodes if node.draw}
+
+
+def _add_fragments(resizing: Resizing, old: Graph, new: Graph) -> None:
+    if new is not old and outline_of(new) != outline_of(old):
+        raise CantResize
+    resizing.add_graphs(old, new)
+
+
+def _dense_like(strides: Sequence[int], old: Any, new: Any) -> tuple[int, ...]:
+    return dense_strides(new.shape, memory_order(old.shape, strides))

@@ -1,0 +1,1 @@
+"""Running programs on this rank's shards, under autograd."""

@@ -1,0 +1,252 @@
+"""One run of a segment, as nodes of autograd's graph.
+
+Each output that needs a gradient has a node, whose edges go to the outputs and the sources that it depends on. So hooks
+run and gradients stay None exactly as in one process. The nodes of outputs only collect gradients. The first node of
+sources that autograd reaches runs the planned backward, for all of them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shardplan._torch import autograd, modes
+from shardplan.capture import stitch
+from shardplan.capture.links import Links
+from shardplan.capture.tape import Tape
+from shardplan.comm.agreement import require_same
+from shardplan.core.errors import ShardplanError
+from shardplan.core.mesh import Mesh
+from shardplan.core.sbp import reduced, replicated
+from shardplan.executor.deferred import Debt, Deferred
+from shardplan.executor.step import Backward, Forward, Held
+from shardplan.executor.twice import Twice
+from shardplan.tensor.form import Form, dense_form
+from shardplan.tensor.global_tensor import GlobalTensor
+
+_numbers = itertools.count(1)
+
+
+class Step(Protocol):
+    """A tape with its programs."""
+
+    tape: Tape
+    links: Links
+    mesh: Mesh
+    forward: Forward
+
+    def backward(self, which: stitch.Backward, from_inputs: bool) -> Backward:
+        """With `from_inputs`, what the forward saved is gone."""
+
+    def draws(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> Mapping[tuple[int, int], Sequence[Tensor]]:
+        """The results of the forward's random ops."""
+
+    def in_backward(self, op_by_op: bool) -> Any:
+        """A context around each piece of work that a backward does."""
+
+
+def run_segment(
+    step: Step, tensors: Sequence[Tensor], keys: Sequence[int], deliver: Callable[[int, Tensor | None], Tensor]
+) -> None:
+    """`deliver` is given each output in turn, and returns the tensor that the forward holds for it."""
+    tensors, links = list(tensors), step.links
+    for output in step.tape.outputs:
+        if output.target is not None:  # The backward may need it as it was.
+            tensors[output.target] = tensors[output.target].clone()
+    with torch.no_grad():
+        outputs, inputs, saved = step.forward(tensors, keys)
+    if not links.points:
+        for position in range(len(step.tape.outputs)):
+            deliver(position, outputs.pop(position, None))
+        return
+    run = _Run(step, tensors, keys, inputs, saved, outputs)
+    tokens = [
+        modes.apply_unseen(_Sources, run, number, *[tensors[at] for at in group])
+        for number, group in enumerate(links.groups)
+    ]
+    held = []
+    for position in range(len(step.tape.outputs)):
+        x = outputs.pop(position, None)
+        if position in links.parents:
+            edges = [*(held[at] for at in links.parents[position]), *(tokens[g] for g in links.parent_groups[position])]
+            x = modes.apply_unseen(_Output, run, position, [x], *edges) if edges else x
+        held.append(deliver(position, x))
+        run.note_form(position, held[-1])
+
+
+class _Sources(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: _Run, group: int, *tensors: Tensor) -> Tensor:
+        ctx.run, ctx.group = run, group
+        ctx.set_materialize_grads(False)
+        return torch.empty((), device=tensors[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> Any:
+        return None, None, *ctx.run.flow().gradients_of(ctx.group)
+
+
+class _Output(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: _Run, position: int, output: list[Tensor], *edges: Tensor) -> Tensor:
+        ctx.run, ctx.position, ctx.edges = run, position, len(edges)
+        ctx.set_materialize_grads(False)
+        run.nodes[position] = weakref.ref(ctx)
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        sent = ctx.run.flow().arrive(ctx.position, grad)
+        return None, None, None, *sent, *[None] * (ctx.edges - len(sent))
+
+
+class _Run:
+    def __init__(
+        self,
+        step: Step,
+        tensors: list[Tensor],
+        keys: Sequence[int],
+        inputs: Held,
+        saved: Held,
+        outputs: Mapping[int, Tensor],
+    ) -> None:
+        self.step, self.number = step, next(_numbers)
+        self.nodes: dict[int, weakref.ref[Any]] = {}
+        self.forms: dict[int, Form] = {}
+        self._tensors, self._keys = tensors, keys
+        self._inputs: Held | None = inputs
+        self._saved: Held | None = saved
+        self._versions = list(map(autograd.version, tensors))
+        self._outputs = {at: outputs[at].detach() for at in step.forward.saved_outputs}
+        """Those whose memory a backward may read. They show whether it has been written to."""
+        self._spent: set[int] = set()
+        """The outputs that a backward has passed without `retain_graph`."""
+        self._flows: dict[int, _Flow] = {}
+        self._twice: Twice | None = None
+
+    def note_form(self, position: int, x: Tensor) -> None:
+        if position in self.step.links.children:
+            mesh, meta = self.step.mesh, self.step.tape.outputs[position].meta
+            layout = reduced(x.sbp) if isinstance(x, GlobalTensor) else replicated(mesh.ndim)
+            self.forms[position] = dense_form(meta.spec.shape, x, mesh, layout, meta.order)
+
+    def flow(self) -> _Flow:
+        number = autograd.backward_number()
+        if number not in self._flows:
+            self._flows[number] = _Flow(weakref.proxy(self))
+            autograd.after_backward(lambda: self._flows.pop(number).end())
+        return self._flows[number]
+
+    def gradients(self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool) -> dict[int, Tensor]:
+        """With `last`, this backward needs nothing more of the run."""
+        if self._inputs is None or not self._spent.isdisjoint(which.starts):
+            raise ShardplanError(
+                "This call's backward has run already, and freed what it saved. Pass retain_graph=True the first time."
+            )
+        text = f"a backward from output(s) {sorted(which.starts)} of the model's forward number {self.number}"
+        facts = {"the call": text, "the activations that have hooks": (sorted(which.stops), which.wanted)}
+        require_same(facts, "Every rank must run each backward, from the same outputs and with the same hooks.")
+        twice = torch.is_grad_enabled()
+        with self.step.in_backward(op_by_op=twice), modes.unwatched():
+            if twice:
+                return self._differentiable().gradients(which, tangents)
+            backward = self.step.backward(which, from_inputs=self._saved is None)
+            self._check(backward.needs_sources, backward.needs_outputs)
+            held = self._inputs | (self._saved or {})
+            if last:
+                self._free(which.starts)
+            return backward(held, tangents)
+
+    def _differentiable(self) -> Twice:
+        self._check(range(len(self._tensors)), ())
+        if self._twice is None:
+            self._twice = Twice(self.step.tape, self._tensors, self.step.draws(self._tensors, self._keys))
+        return self._twice
+
+    def _check(self, sources: Sequence[int], outputs: Sequence[int]) -> None:
+        changed = [at for at in sources if autograd.version(self._tensors[at]) != self._versions[at]]
+        if changed or any(autograd.version(self._outputs[at]) for at in outputs if at in self._outputs):
+            name = changed and self.step.tape.sources[changed[0]].name
+            what = f"parameter {name}" if name else "an argument or a buffer" if changed else "an output"
+            raise ShardplanError(
+                f"The backward needs {what} as it was in the forward, but it has been modified by an inplace "
+                "operation since. Run the backward first, or change a clone."
+            )
+
+    def _free(self, starts: frozenset[int]) -> None:
+        """Outputs that this backward does not pass may still have their own, which then starts from the inputs."""
+        self._spent |= self.step.links.reached_from(starts)
+        self._saved, self._outputs, self._twice = None, {}, None
+        if self._spent.issuperset(self.step.links.points):
+            self._inputs, self._tensors = None, []
+
+
+class _Flow:
+    """One backward's way through a run."""
+
+    def __init__(self, run: _Run) -> None:
+        self._run, self._links = run, run.step.links
+        self._arrived: set[int] = set()
+        self._tangents: dict[int, Tensor] = {}
+        self._stops = set(self._links.views)
+        self._owed: set[int] = set()
+        """The outputs that a gradient flows to from later ones."""
+        self._debts: dict[int, Debt] = {}
+        self._gradients: dict[int, Tensor] | None = None
+
+    def arrive(self, position: int, grad: Tensor | None) -> list[Tensor | None]:
+        """Take an output's gradient, which has passed its hooks. Gives what to send to each of its parents."""
+        self._arrived.add(position)
+        parents = self._links.parents[position]
+        if grad is not None:
+            self._owed.update(parents)
+            if type(grad) is Deferred and grad.debt is self._debts.get(position):
+                grad = grad.extra
+            elif position in self._owed:
+                self._stops.add(position)
+            if type(grad) is Deferred:
+                grad.force()
+            if grad is not None:
+                self._tangents[position], self._gradients = grad, None
+        return [self._send(parent) for parent in parents]
+
+    def _send(self, position: int) -> Tensor | None:
+        """The last of an output's children sends what all later calls owe it."""
+        if position not in self._owed or any(map(self._is_awaited, self._links.children[position])):
+            return None
+        if torch.is_grad_enabled():
+            return self._owed_to(position)
+        self._debts[position] = Debt(self._run.forms[position], partial(self._owed_to, position))
+        return self._debts[position].tensor()
+
+    def _is_awaited(self, position: int) -> bool:
+        node = None if position in self._arrived or position not in self._run.nodes else self._run.nodes[position]()
+        return node is not None and autograd.will_run(node)
+
+    def _owed_to(self, position: int) -> Tensor | None:
+        starts, stops = (
+            frozenset(each for each in group if self._links.reaches(each, position))
+            for group in (self._tangents, self._stops)
+        )
+        which = stitch.Backward(starts, stops | self._links.views, position)
+        return self._run.gradients(which, {at: self._tangents[at] for at in starts}, last=False).get(position)
+
+    def gradients_of(self, group: int) -> list[Tensor | None]:
+        if self._gradients is None and self._tangents:
+            last = not autograd.keeps_graph() and not any(map(self._is_awaited, self._links.points))
+            which, tangents = stitch.Backward(frozenset(self._tangents), frozenset(self._stops)), dict(self._tangents)
+            if last:
+                self.end()
+            self._gradients = self._run.gradients(which, tangents, last)
+        return [(self._gradients or {}).pop(at, None) for at in self._links.groups[group]]
+
+    def end(self) -> None:
+        for debt in self._debts.values():
+            debt.settle()
+        self._debts, self._tangents = {}, {}

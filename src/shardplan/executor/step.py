@@ -1,0 +1,166 @@
+"""A graph's forward and its backwards, ready to run on the user's tensors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from shardplan.core.graph import Graph, Placement
+from shardplan.core.mesh import Mesh
+from shardplan.core.rule import TensorSpec
+from shardplan.core.sbp import Layout
+from shardplan.core.shards import Shape
+from shardplan.core.strides import memory_order
+from shardplan.executor.kernels import Kernel, Kernels, run_program
+from shardplan.program.lowering import KEYS, Instruction, Lowering, Register
+from shardplan.program.phases import Phases
+from shardplan.program.program import Program, owners
+from shardplan.program.resizing import Resizing
+from shardplan.tensor.form import dense_form
+from shardplan.tensor.global_tensor import in_memory_order, shard_of, wrap
+
+Held = dict[Register, Any]
+
+
+class Port(NamedTuple):
+    """How a value crosses between a program and the user's tensors."""
+
+    spec: TensorSpec
+    order: Shape
+    layout: Layout
+    mesh: Mesh
+    plain: bool = False
+    """Whether a result is handed over as a plain tensor. It is then whole on every rank."""
+    shared: bool = False
+    """Whether something else holds a result's memory too."""
+
+    def shard(self, x: Tensor) -> Tensor:
+        return in_memory_order(shard_of(x, self.layout, self.mesh), self.order)
+
+    def tensor(self, local: Tensor) -> Tensor:
+        local = in_memory_order(local.clone() if self.shared else local, self.order)
+        if self.plain:
+            return local.detach()
+        return wrap(local, dense_form(self.spec.shape, local, self.mesh, self.layout, self.order))
+
+
+class _Half:
+    def __init__(self, graph: Graph, lowering: Lowering, program: Program, mesh: Mesh) -> None:
+        self.program, self._graph, self._mesh = program, graph, mesh
+        self._constants = {lowering.inputs[value]: x for value, x in graph.constants.items()}
+        self._takes: dict[int, tuple[Register, Port]] = {}
+        """By the position of a source or an output."""
+        self._gives: dict[int, Port] = {}
+        self._kernels: Sequence[Kernel] = ()
+
+    def _port(self, value: int, layout: Layout, **more: Any) -> Port:
+        spec = self._graph.values[value]
+        fields = {"order": memory_order(spec.shape, self._graph.strides[value]), **more}
+        return Port(spec, layout=layout, mesh=self._mesh, **fields)
+
+    def bound(self, resizing: Resizing, kernels: Kernels) -> Self:
+        """A copy that can run, at the sizes of `resizing`."""
+
+        @cache
+        def resized(port: Port) -> Port:
+            return port._replace(spec=resizing.spec(port.spec), layout=resizing.layout(port.spec, port.layout))
+
+        half = copy.copy(self)
+        half._constants = {register: resizing.constant(x) for register, x in self._constants.items()}
+        half._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
+        half._gives = {at: resized(port) for at, port in self._gives.items()}
+        half._kernels = [kernels(resizing.action(action)) for action in self.program.actions]
+        return half
+
+
+class Forward(_Half):
+    def __init__(
+        self,
+        graph: Graph,
+        placement: Placement,
+        lowering: Lowering,
+        phases: Phases,
+        mesh: Mesh,
+        sources: Sequence[int],
+        orders: Sequence[Shape | None],
+    ) -> None:
+        """`sources` are the values of the tensors that it is given. An output without an order is not handed over."""
+        super().__init__(graph, lowering, phases.forward, mesh)
+        self.source_registers = [lowering.inputs[value] for value in sources]
+        read = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
+        for at, value in enumerate(sources):
+            if value in read:
+                self._takes[at] = lowering.inputs[value], self._port(value, placement.inputs[value])
+        handed = [at for at, order in enumerate(orders) if order is not None]
+        shared = _shared([lowering.outputs[at] for at in handed], phases.instructions)
+        for at, is_shared in zip(handed, shared, strict=True):
+            fields = {"order": orders[at], "plain": at in graph.plain, "shared": is_shared}
+            self._gives[at] = self._port(graph.outputs[at], placement.outputs[at], **fields)
+        self.saved, self.owner = phases.saved, phases.owner
+        self.output_memories = {
+            at: self.owner.get(lowering.outputs[at], lowering.outputs[at])
+            for at, port in self._gives.items()
+            if not port.shared
+        }
+        saved_memories = {self.owner.get(register, register) for register in self.saved}
+        self.saved_outputs = [at for at, memory in self.output_memories.items() if memory in saved_memories]
+        self.inputs = phases.inputs
+
+    def __call__(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> tuple[dict[int, Tensor], Held, Held]:
+        """The outputs by position; the inputs, from which any backward can be computed; and what the planned one needs."""
+        inputs: Held = {register: port.shard(tensors[at]) for at, (register, port) in self._takes.items()}
+        inputs |= {**self._constants, KEYS: keys}
+        results = run_program(self.program, self._kernels, [inputs[register] for register in self.program.inputs])
+        saved = dict(zip(self.saved, results[len(results) - len(self.saved) :], strict=True))
+        return {at: port.tensor(results[at]) for at, port in self._gives.items()}, inputs, saved
+
+
+class Backward(_Half):
+    def __init__(
+        self,
+        graph: Graph,
+        lowering: Lowering,
+        program: Program,
+        forward: Forward,
+        mesh: Mesh,
+        ends: Mapping[int, int],
+        plain: Collection[int],
+    ) -> None:
+        """`ends` has the position of each value that may get a gradient. Those that are `plain` get a plain one."""
+        super().__init__(graph, lowering, program, mesh)
+        for at, register in lowering.tangents.items():
+            self._takes[at] = register, self._port(graph.tangents[at], lowering.tangent_layouts[at])
+        shared = _shared(lowering.gradients.values(), program.unscheduled)
+        for (value, layout), is_shared in zip(lowering.gradient_layouts.items(), shared, strict=True):
+            self._gives[ends[value]] = self._port(value, layout, plain=ends[value] in plain, shared=is_shared)
+        needed = {forward.owner.get(register, register) for register in program.inputs}
+        self.needs_sources = [at for at, register in enumerate(forward.source_registers) if register in needed]
+        self.needs_outputs = [at for at, memory in forward.output_memories.items() if memory in needed]
+        self.renamed: Mapping[Register, Register] = {}
+        """For inputs that have another register in the forward."""
+
+    def __call__(self, held: Held, tangents: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Takes both over, so that what the caller has let go of is freed after its last use."""
+        held |= self._constants
+        for at, (register, port) in self._takes.items():
+            held[register] = port.shard(tangents.pop(at))
+        arguments = [held[self.renamed.get(register, register)] for register in self.program.inputs]
+        held.clear()
+        results = run_program(self.program, self._kernels, arguments)[::-1]
+        arguments.clear()
+        return {at: port.tensor(results.pop()) for at, port in self._gives.items()}
+
+
+def _shared(registers: Iterable[Register], instructions: Sequence[Instruction]) -> list[bool]:
+    """Which results lie in the memory of an input, or of an earlier result."""
+    owner = owners(instructions)
+    free = {register for each in instructions if not each.view for register in each.outputs}
+    shared = []
+    for register in registers:
+        shared.append((memory := owner.get(register, register)) not in free)
+        free.discard(memory)
+    return shared

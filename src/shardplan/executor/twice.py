@@ -1,0 +1,75 @@
+"""A backward that can be differentiated (`create_graph=True`): the tape is run again, op by op, under autograd."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shardplan.capture.stitch import Backward
+from shardplan.capture.tape import Entry, Tape, replay, run_entry
+from shardplan.core.errors import ShardplanError
+from shardplan.core.graph import Node
+from shardplan.ops.kernel import with_arguments
+from shardplan.ops.registry import as_sequence, aten
+
+Draws = Mapping[tuple[int, int], Sequence[Tensor]]
+
+
+class Twice:
+    def __init__(self, tape: Tape, tensors: Sequence[Tensor], draws: Draws) -> None:
+        """`draws` has what the planned forward's random ops gave."""
+        self._tape, self._draws = tape, draws
+        # Through an alias, a source that was computed from another is a point of its own.
+        self._values = {source.value: x.view_as(x) for source, x in zip(tape.sources, tensors, strict=True)}
+        replay(tape.entries, self._values, {output.value for output in tape.outputs}, self._run)
+
+    def _run(self, entry: Entry, operands: list[Tensor]) -> Sequence[Tensor]:
+        if entry.key is None:
+            return run_entry(entry, operands)
+        fragment = entry.traced.forward
+        values = dict(enumerate(operands)) | dict(fragment.constants)
+        for node in (node for node in fragment.nodes if not node.backward):
+            tensors = [values[value] for value in node.inputs]
+            if node.draw is not None:
+                results = _drawn_again(node, tensors, self._draws.get((entry.key, node.draw[1])))
+            else:
+                is_view = node.call.op in (aten.view.default, aten._unsafe_view.default)
+                results = as_sequence(with_arguments(aten.reshape if is_view else node.call.op, node.call)(*tensors))
+            values.update(zip(node.outputs, (x for x in results if x is not None), strict=False))
+        pairs = zip(fragment.outputs, entry.traced.results, strict=True)
+        return [values[value] if result.meta.requires_grad else values[value].detach() for value, result in pairs]
+
+    def gradients(self, which: Backward, tangents: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        outputs = [self._values[output.value] for output in self._tape.outputs]
+        if which.wanted is None:
+            sources = enumerate(self._tape.sources)
+            ends = {at: self._values[source.value] for at, source in sources if source.meta.requires_grad}
+        else:
+            ends = {which.wanted: outputs[which.wanted]}
+        with contextlib.ExitStack() as stack:
+            for at in which.stops - {which.wanted}:
+                given = tangents.get(at)
+                hook = outputs[at].register_hook(torch.zeros_like if given is None else lambda _, given=given: given)
+                stack.enter_context(hook)
+            starts = [outputs[at] for at in tangents]
+            grads = torch.autograd.grad(
+                starts, list(ends.values()), list(tangents.values()), create_graph=True, allow_unused=True
+            )
+        return {at: grad for at, grad in zip(ends, grads, strict=True) if grad is not None}
+
+
+def _drawn_again(node: Node, operands: Sequence[Tensor], drawn: Sequence[Tensor] | None) -> Sequence[Tensor]:
+    if drawn is None:  # Nothing used it.
+        return as_sequence(with_arguments(node.call.op, node.call)(*operands))
+    if node.call.op is aten.native_dropout.default:
+        kept = 1 - node.call.args[1]
+        return operands[0] * drawn[1] * (kept and 1 / kept), drawn[1]
+    if any(word in str(node.call.op) for word in ("attention", "rrelu")):
+        raise ShardplanError(
+            f"{node.call.op} draws random numbers inside one kernel, so it can't be differentiated twice. Turn its "
+            "dropout off, or run the forward under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+        )
+    return drawn

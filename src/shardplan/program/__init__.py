@@ -1,0 +1,1 @@
+"""From a placed graph to instructions, their schedule and their liveness. Nothing here runs them."""

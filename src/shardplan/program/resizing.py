@@ -1,0 +1,188 @@
+"""Making programs serve other sizes and numbers, at a cost that follows their distinct calls and not their length.
+
+A program's order, registers and messages stay as they are. Only its actions are exchanged. That is right if tensors
+that lay alike still do, and if each conversion is still one step of the same kind. Both are checked.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from shardplan.core.graph import Call, Graph, specs_in
+from shardplan.core.plan import Plan
+from shardplan.core.routes import route
+from shardplan.core.rule import TensorSpec
+from shardplan.core.sbp import Layout, S
+from shardplan.core.shards import Shape, effective, refine
+from shardplan.core.signatures import BoundRule, Choice, Signature, Split
+from shardplan.ops.pins import pinned_signature
+from shardplan.ops.registry import bind
+from shardplan.program.actions import Action, Compute, Convert, Fused, Overwrite, Start
+
+
+class CantResize(Exception):
+    """The new sizes need programs of their own."""
+
+
+class Resizing:
+    """From what a graph and its programs have to what stands in its place. A new one changes nothing."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._mesh, self._machine = plan.mesh, plan.machine
+        self._calls: dict[Call, Call] = {}
+        self._specs: dict[TensorSpec, TensorSpec] = {}
+        self._strides: dict[tuple[Shape, Shape], Shape] = {}
+        self._constants: dict[int, Any] = {}
+        self._layouts: dict[tuple[TensorSpec, Layout], Layout] = {}
+        self._signatures: dict[tuple[Call, Signature], Signature] = {}
+        self._converts: dict[Convert, Convert] = {}
+
+    def copy(self) -> Resizing:
+        twin = copy.copy(self)
+        vars(twin).update({name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)})
+        return twin
+
+    def add_graphs(self, old: Graph, new: Graph) -> None:
+        """Let `new` stand in for `old`, which has the same ops and wiring."""
+        for before, after in zip(old.nodes, new.nodes, strict=True):
+            _put(self._calls, before.call, after.call)
+        for spec, strides, new_spec, new_strides in zip(old.values, old.strides, new.values, new.strides, strict=True):
+            _put(self._specs, spec, new_spec)
+            self._strides.setdefault((spec.shape, strides), new_strides)
+        self._constants.update(zip(map(id, old.constants.values()), new.constants.values(), strict=True))
+
+    def add_spec(self, old: TensorSpec, new: TensorSpec) -> None:
+        _put(self._specs, old, new)
+
+    def add_sum(self, old: Call) -> None:
+        """For a call on two tensors that have the spec of its result."""
+        spec = self.spec(old.args[0])
+        _put(self._calls, old, old if spec == old.args[0] else Call(old.op, (spec, spec), {}, (spec,)))
+
+    def add_actions(self, actions: Iterable[Action], inputs: Iterable[tuple[TensorSpec, Layout, Layout]] = ()) -> None:
+        """Find the layouts at the new sizes. `inputs` tells how some tensors lay, and how they lie now."""
+        simple = list(dict.fromkeys(_simple_actions(actions)))
+        waiting = [(each.call, each.signature) for each in simple if isinstance(each, Compute)]
+        waiting = [each for each in waiting if each not in self._signatures]
+        # A split by blocks may have a size in it. Such an op waits until a neighbour has shown how its tensors lie.
+        while waiting:
+            left = [each for each in waiting if not self._place(*each, patient=True)]
+            if len(left) == len(waiting):
+                self._place(*left.pop(0), patient=False)
+            waiting = left
+        for spec, old, new in inputs:
+            self._layouts.setdefault(self._key(spec, old), effective(self.spec(spec).shape, new, self._mesh))
+        for each in simple:
+            if isinstance(each, Convert) and each not in self._converts:
+                self._converts[each] = self._convert(each)
+
+    def spec(self, old: TensorSpec) -> TensorSpec:
+        return self._specs.get(old, old)
+
+    def strides(self, shape: Shape, old: Shape) -> Shape | None:
+        return self._strides.get((shape, old))
+
+    def constant(self, old: Any) -> Any:
+        return self._constants.get(id(old), old)
+
+    def layout(self, spec: TensorSpec, old: Layout) -> Layout:
+        new = self._layouts.get(self._key(spec, old), old)
+        if refine(self.spec(spec).shape, new) is None:
+            raise CantResize
+        return old if new == effective(spec.shape, old, self._mesh) and self.spec(spec) == spec else new
+
+    def signature(self, call: Call, old: Signature) -> Signature:
+        return self._signatures.get((call, old), old)
+
+    def action(self, old: Action) -> Action:
+        if not self._calls:
+            return old
+        match old:
+            case Compute(call, signature, orders, draw):
+                return Compute(self._calls[call], self._signatures[call, signature], orders, draw)
+            case Convert():
+                return self._converts[old]
+            case Start(converts):
+                return Start(tuple(self._converts[each] for each in converts))
+            case Overwrite(action, through_view):
+                return Overwrite(self.action(action), through_view)
+            case Fused(steps, gives):
+                return Fused(tuple((self.action(action), *rest) for action, *rest in steps), gives)  # type: ignore[misc]
+        return old
+
+    def _key(self, spec: TensorSpec, layout: Layout) -> tuple[TensorSpec, Layout]:
+        return spec, effective(spec.shape, layout, self._mesh)
+
+    def _place(self, call: Call, old: Signature, patient: bool) -> bool:
+        new_call = self._calls[call]
+        specs = [*specs_in((*call.args, *call.kwargs.values())), *filter(None, call.outputs)]
+        keys = list(map(self._key, specs, (*old.inputs, *old.outputs)))
+        new: Signature | None = old if new_call == call else pinned_signature(new_call)
+        if new is None:
+            bound, known = bind(new_call), [self._layouts.get(key) for key in keys]
+            choices = [_choice(bound, choice, axis, known) for axis, choice in enumerate(old.choices)]
+            if patient and any(found is None and _has_blocks(c) for found, c in zip(choices, old.choices, strict=True)):
+                return False
+            chosen = tuple(found or choice for found, choice in zip(choices, old.choices, strict=True))
+            new = bound.signature(chosen, self._mesh) if all(map(bound.allows, chosen)) else None
+            if new is None or (bound.rule.kind == "view") != (bind(call).rule.kind == "view"):
+                raise CantResize
+        for key, layout in zip(keys, (*new.inputs, *new.outputs), strict=True):
+            _put(self._layouts, key, effective(self.spec(key[0]).shape, layout, self._mesh))
+        self._signatures[call, old] = new
+        return True
+
+    def _convert(self, old: Convert) -> Convert:
+        spec, ends = self.spec(old.spec), (old.step.source, old.step.target)
+        source, target = (self.layout(old.spec, layout) for layout in ends)
+        if spec == old.spec and (source, target) == ends:
+            return old
+        for before, after in zip(ends, (source, target), strict=True):
+            _put(self._layouts, self._key(old.spec, before), effective(spec.shape, after, self._mesh))
+        steps = route(spec.shape, spec.dtype.itemsize, source, target, self._mesh, self._machine).steps
+        if [(step.kind, step.axis) for step in steps] != [(old.step.kind, old.step.axis)]:
+            raise CantResize
+        return Convert(spec, old.order, steps[0])
+
+
+def _put(table: dict[Any, Any], old: Any, new: Any) -> None:
+    """Things that were equal by chance may differ now."""
+    if table.setdefault(old, new) != new:
+        raise CantResize
+
+
+def _has_blocks(choice: Choice) -> bool:
+    return isinstance(choice, Split) and choice.outer * choice.inner > 1
+
+
+def _choice(bound: BoundRule, old: Choice, axis: int, known: Sequence[Layout | None]) -> Split | None:
+    """For a split by blocks, the split of the same factor under which a tensor lies as it is known to."""
+    if isinstance(old, Split) and _has_blocks(old):
+        for index, layout in enumerate(known):
+            if layout and isinstance(sbp := layout[axis], S):
+                split = bound.split_for(index, sbp)
+                factor = bound.paired.get(old.factor, (old.factor,))[0]
+                if split and split.factor == factor:
+                    return split._replace(factor=old.factor)
+    return None
+
+
+def _simple_actions(actions: Iterable[Action]) -> Iterator[Action]:
+    for action in actions:
+        match action:
+            case Start(converts):
+                yield from converts
+            case Overwrite(inner, _):
+                yield from _simple_actions([inner])
+            case Fused(steps, _):
+                yield from _simple_actions(each for each, _, _ in steps)
+            case _:
+                yield action
+
+
+def resized_signatures(graph: Graph, signatures: Mapping[int, Signature], resizing: Resizing) -> dict[int, Signature]:
+    """Of the forward's nodes."""
+    nodes = graph.nodes
+    return {i: resizing.signature(nodes[i].call, old) for i, old in signatures.items() if not nodes[i].backward}

@@ -1,1 +1,0 @@
-"""Turning a placed graph into this rank's programs of plain ops, and running them under autograd."""
