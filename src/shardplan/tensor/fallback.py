@@ -29,7 +29,7 @@ def write_back(tensor: GlobalTensor, local: Tensor, layout: Layout) -> None:
     if local is tensor._local:
         written(tensor)
     else:
-        assign_shard(tensor, local, layout)
+        assign_shard(tensor, local, layout[: tensor.mesh.ndim])  # If it came from the mesh of one axis, it is whole.
 
 
 def run_replicated(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -87,6 +87,8 @@ def _common_layout(row: Sequence[Tensor], whole: Layout) -> Layout:
     shape = row[0].shape
     if any(x.ndim and x.shape != shape for x in row):
         return whole
+    if any(isinstance(x, GlobalTensor) and x.mesh.ndim != len(whole) for x in row):
+        return whole
     return next((reduced(x.sbp) for x in row if isinstance(x, GlobalTensor) and x.ndim), whole)
 
 
@@ -96,7 +98,7 @@ def norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None
     if order <= 0 or not all(x.numel() for x in tensors):  # An empty shard's norm would not be neutral.
         return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
     whole = replicated(mesh.ndim)
-    layouts = [reduced(x.sbp) if isinstance(x, GlobalTensor) else whole for x in tensors]
+    layouts = [reduced(x.sbp) if isinstance(x, GlobalTensor) and x.mesh == mesh else whole for x in tensors]
     shards = [shard_of(x, layout, mesh) for x, layout in zip(tensors, layouts, strict=True)]
     parts = list(aten._foreach_norm([x if x.numel() else x.new_zeros(1) for x in shards], order, dtype))
     for axis in range(mesh.ndim):

@@ -16,6 +16,7 @@ from shardplan.core.sbp import SBP, Layout, layout_text, reduced, replicated, su
 from shardplan.core.shards import Shape, check_layout
 from shardplan.core.strides import memory_order
 from shardplan.tensor.form import Form, dense_form, form_of
+from shardplan.tensor.meshes import MeshChange, common_mesh
 
 if TYPE_CHECKING:
     from shardplan.tensor.aliasing import Mirror
@@ -191,16 +192,13 @@ def shard_of(x: Tensor, layout: Layout, mesh: Mesh) -> Tensor:
     if not isinstance(x, GlobalTensor):
         return convert(x, tuple(x.shape), replicated(mesh.ndim), layout, mesh)
     form = x._form
-    if form.mesh != mesh:
-        raise mixed_meshes(form.mesh, mesh)
-    return convert(x._local, form.shape, form.layout, layout, mesh)
-
-
-def mixed_meshes(a: Mesh, b: Mesh) -> ShardplanError:
-    return ShardplanError(
-        f"The tensors of one op must share a mesh, but these lie on {a} and {b}. "
-        f"Move one with shardplan.distribute(shardplan.gather(x), mesh={b}, sbp=...)."
-    )
+    if form.mesh == mesh:
+        return convert(x._local, form.shape, form.layout, layout, mesh)
+    common_mesh([form.mesh, mesh])  # Raises unless one of them has a single axis.
+    sbp = form.layout[0] if form.mesh.ndim == 1 else layout[0]
+    local = convert(x._local, form.shape, form.layout, (sbp,) * form.mesh.ndim, form.mesh)
+    local = MeshChange(form.shape, sbp, form.mesh, mesh).run(local)
+    return convert(local, form.shape, (sbp,) * mesh.ndim, layout, mesh)
 
 
 def copy_as(x: GlobalTensor, layout: Layout) -> GlobalTensor:
@@ -212,9 +210,9 @@ def copy_as(x: GlobalTensor, layout: Layout) -> GlobalTensor:
 
 
 def as_global(x: Tensor, mesh: Mesh) -> GlobalTensor:
-    """`x`, or if it is plain, the B tensor that it stands for. Differentiable."""
+    """`x` on `mesh`. A plain tensor stands for a B one. Differentiable."""
     if isinstance(x, GlobalTensor):
-        return x
+        return x if x.mesh == mesh else _ToMesh.apply(x, mesh)
     return FromShard.apply(x, form_of(x, mesh, replicated(mesh.ndim)))
 
 
@@ -264,6 +262,18 @@ class _ToGlobal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return as_global(grad, ctx.form.mesh).to_global(reduced(ctx.form.layout)), None
+
+
+class _ToMesh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: GlobalTensor, mesh: Mesh) -> GlobalTensor:
+        ctx.mesh, layout = x.mesh, x.sbp[:1] * mesh.ndim
+        local = shard_of(x, layout, mesh).clone(memory_format=torch.contiguous_format)
+        return wrap(local, dense_form(x.shape, x, mesh, layout))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return as_global(grad, ctx.mesh), None
 
 
 class _Gather(torch.autograd.Function):

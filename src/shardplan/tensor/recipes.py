@@ -26,7 +26,8 @@ from shardplan.ops.kernel import Shard, kernel, runs_the_op
 from shardplan.ops.pointwise import is_pointwise
 from shardplan.ops.registry import as_sequence, aten, bind
 from shardplan.tensor.form import form_of
-from shardplan.tensor.global_tensor import GlobalTensor, mixed_meshes, wrap
+from shardplan.tensor.global_tensor import GlobalTensor, wrap
+from shardplan.tensor.meshes import MeshChange, common_mesh
 
 _RECIPES_PER_OP = 1024
 # Only for larger operands is a new split worth more than the collectives that it may cause later.
@@ -38,10 +39,7 @@ _SUMS = (aten.mm.default, aten.addmm.default, aten.sum.default, aten.mean.defaul
 
 def mesh_of(items: Sequence[Any]) -> Mesh:
     """The mesh of the global tensors among an op's arguments."""
-    first, *others = dict.fromkeys(x.mesh for x in tensors_in(items) if isinstance(x, GlobalTensor))
-    if others:
-        raise mixed_meshes(first, others[0])
-    return first
+    return common_mesh(list(dict.fromkeys(x.mesh for x in tensors_in(items) if isinstance(x, GlobalTensor))))
 
 
 def make_shard(bound: BoundRule, signature: Signature, mesh: Mesh, device: torch.device) -> Shard:
@@ -57,11 +55,15 @@ class Recipe:
     def __init__(self, call: Call, operands: Sequence[Tensor], results: Any, mesh: Mesh) -> None:
         bound, coordinate = bind(call), world.coordinate(mesh)
         layouts = [x.sbp if isinstance(x, GlobalTensor) else replicated(mesh.ndim) for x in operands]
+        layouts = [layout if len(layout) == mesh.ndim else layout * mesh.ndim for layout in layouts]
         self.signature = signature = _choose(bound, layouts, mesh)
-        self.transfers = [
+        self.transfers: list[Sequence[Any]] = [
             transfers_between(spec.shape, spec.dtype.itemsize, source, target, mesh, coordinate)
             for spec, source, target in zip(bound.inputs, layouts, signature.inputs, strict=True)
         ]
+        for index, x in enumerate(operands):
+            if isinstance(x, GlobalTensor) and x.mesh != mesh:
+                self.transfers[index] = [MeshChange(tuple(x.shape), x.sbp[0], x.mesh, mesh), *self.transfers[index]]
         supply, device_of_view = iter(signature.outputs), operands[0].device if schema.is_view(call.op) else None
         self.forms: list[Any] = [
             spec and form_of(x, mesh, next(supply), device_of_view)
