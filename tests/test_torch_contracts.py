@@ -34,6 +34,17 @@ def test_a_binding_is_used_only_if_it_reaches_the_same_op():
     assert bindings.fastest_binding(aten.add.Scalar, [x, 2]) is not torch.add
 
 
+def test_a_detached_tensor_of_another_class_shares_memory_and_version():
+    class Marked(torch.Tensor):
+        pass
+
+    x = torch.ones(2, requires_grad=True).clone()
+    alias = subclass.detached_as(Marked, x)
+    alias.add_(1)
+    assert (type(alias), alias.requires_grad, alias._base) == (Marked, False, None)
+    assert (x.tolist(), autograd.version(x)) == ([2, 2], 1)
+
+
 def test_swap_keeps_the_object_and_its_weak_references():
     a, b = nn.Parameter(torch.ones(2)), torch.zeros(3)
     reference = weakref.ref(a)

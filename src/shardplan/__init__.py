@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardplan import dgc, moe
+    from shardplan.api.joining import join
     from shardplan.api.parallelize import parallelize
     from shardplan.api.planning import plan, plan_of
     from shardplan.api.verify import verify
@@ -53,6 +54,7 @@ __all__ = [
     "full",
     "full_state_dict",
     "gather",
+    "join",
     "load",
     "moe",
     "number_count",
@@ -72,6 +74,7 @@ __all__ = [
 
 # Names are imported when first used, so that the `shardplan` command starts without torch.
 _HOMES = {
+    "api.joining": "join",
     "api.parallelize": "parallelize",
     "api.planning": "plan plan_of",
     "api.verify": "verify",

@@ -18,6 +18,11 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
 
 
+def detached_as(cls: type, tensor: torch.Tensor) -> Any:
+    """`tensor.detach()`, of class `cls`. It shares the memory and the version counter, but is no view to autograd."""
+    return torch.Tensor._make_subclass(cls, tensor)
+
+
 def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
     """Change a wrapper's shape and strides in place, and nothing else about it."""
     with no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():

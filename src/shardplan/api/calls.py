@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from shardplan._torch import autograd
-from shardplan.api.leaves import argument_name, by_key, leaves
 from shardplan.comm import world
 from shardplan.comm.agreement import require_same
 from shardplan.core.strides import memory_order
+from shardplan.engine.leaves import argument_name, by_key, leaves
 from shardplan.tensor import stream
 from shardplan.tensor.global_tensor import GlobalTensor
 

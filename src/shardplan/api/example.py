@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardplan.api.leaves import Arguments
 from shardplan.capture.indices import check_indices
 from shardplan.capture.structure import take_apart
 from shardplan.capture.trace import Capture, Input, Request, capture
 from shardplan.capture.watch import Watch
 from shardplan.core.errors import ShardplanError
 from shardplan.core.source import where_raised
+from shardplan.engine.leaves import Arguments
 from shardplan.moe.hugging_face import take_over_experts
 from shardplan.tensor import stream
 

@@ -14,8 +14,6 @@ from torch import Tensor, nn
 
 from shardplan._torch import modules
 from shardplan.api.calls import SAME_BATCH, agree_on_call, module_facts, running_eagerly
-from shardplan.api.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
-from shardplan.api.local_inputs import SAME_BUT_FOR_ROWS, Padding, join_batches, own_rows
 from shardplan.api.steps import Found, Steps, fingerprint
 from shardplan.capture.structure import take_apart
 from shardplan.capture.trace import Capture, Input, Request
@@ -25,6 +23,9 @@ from shardplan.core.errors import ShardplanWarning
 from shardplan.core.graph import Size
 from shardplan.core.plan import Plan
 from shardplan.core.sbp import S
+from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
+from shardplan.engine.local_inputs import SAME_BUT_FOR_ROWS, LocalInputs
+from shardplan.engine.offsets import checking_offsets, may_be_local_offsets
 from shardplan.tensor import stream
 from shardplan.tensor.global_tensor import GlobalTensor, as_global, gather
 
@@ -36,7 +37,7 @@ def plain_forward(model: nn.Module) -> Callable[..., Any]:
 
 
 class ParallelForward:
-    """Stands in for `model.forward`, with the same signature. `padding` is None unless inputs are local."""
+    """Stands in for `model.forward`, with the same signature. `local` is None unless inputs are local."""
 
     __wrapped__: Callable[..., Any]
 
@@ -46,12 +47,12 @@ class ParallelForward:
         forward: Callable[..., Any],
         plan: Plan,
         device: torch.device,
-        padding: Padding | None,
+        local: LocalInputs | None,
         compiled: bool,
     ) -> None:
         functools.update_wrapper(self, forward, updated=())
         self.plan = plan
-        self._model, self._device, self._padding, self._compiled = model, device, padding, compiled
+        self._model, self._device, self._local, self._compiled = model, device, local, compiled
         self._plan_digest = digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed)))
         self._steps = Steps(model, forward, plan, device, compiled)
         self._running = False
@@ -61,7 +62,9 @@ class ParallelForward:
         model, forward = copy.deepcopy(self._model, memo), self.__wrapped__
         bound = isinstance(forward, MethodType)
         forward = MethodType(forward.__func__, model) if bound else copy.deepcopy(forward, memo)  # type: ignore[attr-defined]
-        return ParallelForward(model, forward, self.plan, self._device, self._padding, self._compiled)
+        return ParallelForward(
+            model, forward, self.plan, self._device, copy.deepcopy(self._local, memo), self._compiled
+        )
 
     def remember(self, request: Request, captured: Capture) -> None:
         """Use a trace that was made for planning."""
@@ -70,10 +73,9 @@ class ParallelForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._running or self._steps.tracing:  # The model calls itself.
             return self.__wrapped__(*args, **kwargs)
-        if self._padding is None:
+        if self._local is None:
             return self._run(args, kwargs, SAME_BATCH)
-        arguments, counts = join_batches(args, kwargs, self._padding)
-        return own_rows(self._run(*arguments, SAME_BUT_FOR_ROWS), counts)
+        return self._local.call(lambda args, kwargs: self._run(args, kwargs, SAME_BUT_FOR_ROWS), args, kwargs)
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], remedy: str) -> Any:
         request, tensors = _request(args, kwargs)
@@ -82,10 +84,12 @@ class ParallelForward:
         agreement = agree_on_call(self._model, args, kwargs, facts, self._device, remedy, fingerprint(found))
         if isinstance(request, Request):  # Only now, so that a call that ranks disagree on leaves their caches alike.
             found = self._steps.settle(request, found, agreement.same_graph)
+        if isinstance(found, Found) and may_be_local_offsets(args, kwargs) and _has_bags(found):
+            found = ""
         if isinstance(found, Found):
             return self._run_planned(found, tensors, agreement.key)
         self._warn(found)
-        with running_eagerly(self._model, agreement, self._device):
+        with running_eagerly(self._model, agreement, self._device), checking_offsets(args, kwargs):
             return self._run_eagerly(args, kwargs)
 
     def _facts(self, eager: bool) -> dict[str, object]:
@@ -152,6 +156,11 @@ def _request(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Request | 
         return Request(structure, tuple(map(Input.of, tensors))), tensors
     except Exception:
         return "is passed an object that can't be copied", []
+
+
+def _has_bags(found: Found) -> bool:
+    graph = found.trace.capture.graph
+    return graph is not None and any("embedding_bag" in str(node.call.op) for node in graph.nodes)
 
 
 def _splits_by_batch(plan: Plan) -> bool:

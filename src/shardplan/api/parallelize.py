@@ -19,7 +19,6 @@ from shardplan.api import planning
 from shardplan.api.calls import SAME_BATCH, call_facts, checking_submodules, describe
 from shardplan.api.example import arguments_of, capture_example, device_of
 from shardplan.api.forward import ParallelForward, plain_forward
-from shardplan.api.local_inputs import Padding, check_inputs, join_batches
 from shardplan.api.materialize import match_weights, materialize
 from shardplan.api.optimizers import prefer_fused_optimizers
 from shardplan.api.sharding import shard_model
@@ -34,6 +33,8 @@ from shardplan.core.files import PathLike
 from shardplan.core.mesh import Mesh, check_mesh
 from shardplan.core.plan import Plan
 from shardplan.core.units import size_text
+from shardplan.engine.batches import Padding
+from shardplan.engine.local_inputs import LocalInputs, check_inputs, join_arguments
 from shardplan.kernels.matmul.op import compile_products
 from shardplan.tensor.global_tensor import GlobalTensor
 
@@ -92,7 +93,7 @@ def parallelize(
         require_same(facts, "Every rank must build the same model, and pass parallelize the same settings.")
         world.start(device)
         if inputs == "local":
-            arguments, _ = join_batches(*arguments, padding := dict(padding or {}))
+            arguments, _ = join_arguments(*arguments, padding)
         require_same({f"the example's {name}": fact for name, fact in call_facts(*arguments).items()}, SAME_BATCH)
         stack.enter_context(checking_submodules(model))  # Before the trace, which notices any later change.
         with failing_together("parallelize (capturing the model)"):
@@ -119,7 +120,10 @@ def parallelize(
         shard_model(model, chosen, device)
         if device.type == "cpu" and 0 < chosen.peak_memory <= _ROOMY * (machine.memory or 0):
             buffers.keep_freed_memory()
-        model.forward = forward = ParallelForward(model, model.forward, chosen, device, padding, compiled)
+        local = LocalInputs(padding, chosen.mesh) if inputs == "local" else None
+        model.forward = forward = ParallelForward(model, model.forward, chosen, device, local, compiled)
+        if local is not None:
+            local.take_over_generate(model)
         prefer_fused_optimizers()
         if hasattr(type(model), "save_pretrained"):
             vars(model)["save_pretrained"] = functools.partial(save_pretrained, model)

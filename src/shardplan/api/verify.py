@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from shardplan._torch import autograd, modules
 from shardplan.api.example import arguments_of, device_of
-from shardplan.api.leaves import Arguments, indices_text, leaves
-from shardplan.api.local_inputs import check_inputs, join_batches
 from shardplan.api.parallelize import parallelize
 from shardplan.api.planning import plan_of
 from shardplan.capture.structure import take_apart
 from shardplan.comm.agreement import failing_together
 from shardplan.core.errors import ShardplanError
 from shardplan.core.plan import Plan
+from shardplan.engine.leaves import Arguments, indices_text, leaves, with_leaves
+from shardplan.engine.local_inputs import check_inputs, join_arguments
 from shardplan.tensor import stream
-from shardplan.tensor.global_tensor import gather
+from shardplan.tensor.global_tensor import GlobalTensor, gather
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _GRADIENT_FLOOR = 0.01
@@ -39,7 +39,7 @@ def verify(model: nn.Module, example: Any, **settings: Any) -> Plan:
         check_inputs(inputs := settings.pop("inputs", "global"), padding := settings.pop("padding", None))
         plain, parallel = (_without_dropout(copy.deepcopy(model)) for _ in range(2))
     if inputs == "local":
-        arguments, _ = join_batches(*arguments, padding or {})
+        arguments, _ = join_arguments(*arguments, padding)
     parallelize(parallel, arguments[0] or arguments[1], **settings)
     device = device_of(parallel)
     for module, twin in zip(plain.modules(), parallel.modules(), strict=True):
@@ -48,11 +48,12 @@ def verify(model: nn.Module, example: Any, **settings: Any) -> Plan:
         )
     for own, given in zip(plain.parameters(), parallel.parameters(), strict=True):
         autograd.swap(own, nn.Parameter(gather(given.detach()), own.requires_grad))
+    wholes = with_leaves(lambda _, x: _leaf(x, gather), arguments)
     generators = stream.generators_of(device)
     with stream.restoring(generators, python=True), torch.enable_grad():
         with stream.following_first_rank(generators, python=True), stream.restoring(generators, python=True):
             before = stream.state_digest(generators)
-            expected = dict(_step(plain, arguments))
+            expected = dict(_step(plain, wholes))
             draws = stream.state_digest(generators) != before
         found = dict(_step(parallel, arguments))
     with failing_together("verify"):
@@ -62,6 +63,11 @@ def verify(model: nn.Module, example: Any, **settings: Any) -> Plan:
             " The model draws random numbers, which differ when it is split: verify it in eval()." * draws,
         )
     return plan_of(parallel)
+
+
+def _leaf(x: Any, make: Callable[[Tensor], Tensor]) -> Any:
+    """A global tensor as a new leaf of the autograd graph. Anything else stays as it is."""
+    return make(x.detach()).requires_grad_(x.requires_grad) if isinstance(x, GlobalTensor) else x
 
 
 def _without_dropout(model: nn.Module) -> nn.Module:
@@ -75,7 +81,7 @@ def _without_dropout(model: nn.Module) -> nn.Module:
 
 def _step(model: nn.Module, arguments: Arguments) -> Iterator[tuple[str, Tensor | None]]:
     """Runs a backward from the scalar outputs, or from all if there are none, and gives each tensor to compare."""
-    args, kwargs = copy.deepcopy(arguments)
+    args, kwargs = copy.deepcopy(with_leaves(lambda _, x: _leaf(x, torch.clone), arguments))
     model.zero_grad()
     returned = model(*args, **kwargs)
     names = {id(x): f"the output{indices_text(path)}" for path, x in leaves(returned)}

@@ -20,6 +20,7 @@ from shardplan.core.shards import Grid, Range, Shape, check_layout, grid_of, loc
 from shardplan.tensor.creation import check_shape
 from shardplan.tensor.form import dense_form
 from shardplan.tensor.global_tensor import FromShard, GlobalTensor, gather, shard_of, wrap
+from shardplan.tensor.meshes import boxes_of
 
 
 def _check_plain(name: str, tensor: object) -> None:
@@ -98,6 +99,21 @@ def from_local(
         part, _on_grid(held, grid), wanted, layout, mesh, local_shape(whole, layout, mesh, places[world.rank()])
     )
     return FromShard.apply(local, dense_form(whole, part, mesh, layout))
+
+
+def from_rows(part: Tensor, counts: Sequence[int], mesh: Mesh) -> GlobalTensor:
+    """`from_local` with S(0) on every axis, for ranks that know each other's numbers of rows."""
+    shape, layout = (sum(counts), *part.shape[1:]), (S(0),) * mesh.ndim
+    wanted = boxes_of(shape, S(0), mesh)
+    sizes = [each.size for each in wanted[world.rank()]]
+    local = _Recut.apply(part.contiguous(), row_boxes(shape, counts), wanted, layout, mesh, sizes)
+    return FromShard.apply(local, dense_form(shape, part, mesh, layout))
+
+
+def row_boxes(shape: Shape, counts: Sequence[int]) -> list[Box]:
+    """What each rank holds when it has `counts[rank]` whole rows."""
+    starts = itertools.accumulate(counts, initial=0)
+    return [[Range(*rows), *(Range(0, size) for size in shape[1:])] for rows in zip(starts, counts, strict=False)]
 
 
 def _join(shapes: Sequence[Shape], layout: Layout, mesh: Mesh) -> tuple[Shape, list[list[Range]]]:

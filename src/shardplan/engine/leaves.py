@@ -11,7 +11,8 @@ Path = tuple[Any, ...]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _children(item: Any) -> list[tuple[Any, Any]] | None:
+def children_of(item: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and values of a container, or None for anything else."""
     if isinstance(item, Mapping):
         return list(item.items())
     if isinstance(item, list | tuple):
@@ -23,7 +24,7 @@ def _children(item: Any) -> list[tuple[Any, Any]] | None:
 
 def leaves(item: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Everything in `item` that is not a container, with the keys that lead to it."""
-    children = _children(item)
+    children = children_of(item)
     if children is None:
         yield path, item
     for key, child in children or ():
@@ -32,10 +33,16 @@ def leaves(item: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def with_leaves(replace: Callable[[Path, Any], Any], item: Any, path: Path = ()) -> Any:
     """`item` with `replace(path, leaf)` for each leaf. A container is copied only if something in it changes."""
-    children = _children(item)
+    children = children_of(item)
     if children is None:
         return replace(path, item)
-    changed = {key: new for key, old in children if (new := with_leaves(replace, old, (*path, key))) is not old}
+    return with_children(item, {key: with_leaves(replace, old, (*path, key)) for key, old in children})
+
+
+def with_children(item: Any, values: Mapping[Any, Any]) -> Any:
+    """A container like `item` that holds `values`, by key. It is `item` itself if that holds them already."""
+    children = children_of(item) or []
+    changed = {key: values[key] for key, old in children if values[key] is not old}
     if not changed:
         return item
     if isinstance(item, tuple):
