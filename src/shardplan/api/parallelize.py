@@ -16,7 +16,6 @@ from shardplan._torch.fake import compiler_is_imported
 from shardplan._torch.inductor import missing_compiler
 from shardplan.api import planning
 from shardplan.api.example import arguments_of, device_of, rehearse, whole_indices
-from shardplan.api.local_inputs import Padding, check_inputs, join_batches
 from shardplan.api.materialize import match_weights, materialize
 from shardplan.api.optimizers import prefer_fused_optimizers
 from shardplan.api.sharding import shard_model
@@ -32,8 +31,11 @@ from shardplan.core.files import PathLike
 from shardplan.core.mesh import Mesh, check_mesh
 from shardplan.core.plan import Plan
 from shardplan.core.units import size_text
+from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, call_facts, describe
-from shardplan.engine.model import ParallelModel, Setup, WeakMethod
+from shardplan.engine.local_inputs import check_inputs, join_arguments
+from shardplan.engine.methods import WeakMethod
+from shardplan.engine.model import ParallelModel, Setup
 from shardplan.kernels.matmul.op import compile_products
 from shardplan.tensor.global_tensor import GlobalTensor
 
@@ -92,7 +94,7 @@ def parallelize(
         require_same(facts, "Every rank must build the same model, and pass parallelize the same settings.")
         world.start(device)
         if inputs == "local":
-            arguments, _ = join_batches(*arguments, padding := dict(padding or {}))
+            arguments, _ = join_arguments(*arguments, padding := dict(padding or {}))
         require_same({f"the example's {name}": fact for name, fact in call_facts(*arguments).items()}, SAME_BATCH)
         wholes, mesh = whole_indices(arguments), given.mesh if given else mesh
         with failing_together("parallelize (capturing the model)"):

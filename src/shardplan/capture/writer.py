@@ -130,9 +130,11 @@ class Writer:
     def _add_source(self, x: Tensor) -> Variable:
         layout = None
         if type(x) is GlobalTensor:
-            if self._mesh not in (None, x.mesh):
-                raise Obstacle("is given a tensor on another mesh")
             layout = x.sbp
+            if self._mesh is not None and x.mesh != self._mesh:
+                if x.mesh.ndim > 1 or self._mesh.ndim == 1:
+                    raise Obstacle("is given a tensor on another mesh")
+                layout *= self._mesh.ndim
         elif type(x) not in (Tensor, nn.Parameter):
             raise Obstacle(f"is given a {type(x).__name__}")
         elif x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj() or x.is_neg():

@@ -215,7 +215,7 @@ class _Contents:
         fields["states"] = [state] if alike else from_all(state)
         if fields["kind"] == "optimizer":
             fields["parameters"] = described_parameters(item, self._objects.values())
-        if fields["kind"] == "module" and isinstance(plan := getattr(vars(item).get("forward"), "plan", None), Plan):
+        if fields["kind"] == "module" and isinstance(plan := getattr(vars(item).get("_parallel"), "plan", None), Plan):
             fields["plan"] = plan_to_json(plan, compared=False)
         return fields
 

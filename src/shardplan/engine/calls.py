@@ -23,7 +23,8 @@ from shardplan.tensor.global_tensor import GlobalTensor
 _SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, np.generic)
 SAME_BATCH = (
     "Every rank must make the same call, with the same global batch. If each rank loads its own rows, as with a "
-    'DistributedSampler, pass parallelize inputs="local"; otherwise seed the data loader alike on all ranks.'
+    'DistributedSampler, pass the model shardplan.join(batch), or parallelize inputs="local"; otherwise '
+    " seed the data loader alike on all ranks."
 )
 
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,6 @@ from cachetools import LRUCache
 from torch import Tensor, nn
 
 from shardplan._torch import autograd, modes, modules
-from shardplan.api.local_inputs import SAME_BUT_FOR_ROWS, Padding, join_batches, own_rows
 from shardplan.capture.modules import ModuleCall
 from shardplan.capture.stand_in import thread
 from shardplan.capture.writer import Library
@@ -24,9 +24,13 @@ from shardplan.core.errors import ShardplanError
 from shardplan.core.plan import Plan
 from shardplan.core.sbp import S
 from shardplan.core.source import where_running
+from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, agree_on_call, module_facts
 from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
+from shardplan.engine.local_inputs import SAME_BUT_FOR_ROWS, LocalInputs
+from shardplan.engine.methods import WeakMethod
 from shardplan.engine.observers import Observers
+from shardplan.engine.offsets import checking_offsets
 from shardplan.engine.planned_call import PlannedCall
 from shardplan.engine.steps import Steps
 from shardplan.tensor import stream
@@ -61,18 +65,25 @@ class ParallelModel:
 
     def __init__(self, setup: Setup, library: Library) -> None:
         plan = setup.plan
-        self.setup, self.library, self.ignore_pins = setup, library, setup.ignore_pins
+        self.setup, self.plan, self.library, self.ignore_pins = setup, plan, library, setup.ignore_pins
         self.observers = Observers(setup.device)
         self.steps = Steps(plan, setup.device, self.observers.in_backward)
         self.alignments: Any = LRUCache(16)
         self.calls_to_compile = MOST_COMPILED * setup.compiled
         self._digest = f"{digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed))) % (1 << 32):08x}"
+        self._local = None if setup.padding is None else LocalInputs(setup.padding, plan.mesh)
         self._modules: list[tuple[str, weakref.ref[nn.Module]]] = []
         self._names: dict[int, tuple[weakref.ref[Tensor], str | None]] = {}
 
     def install(self, model: nn.Module) -> None:
         self._take_over(list(model.named_modules()))
         vars(model).update(_parallel=self, forward=_Forward(model, self, vars(model).get("forward")))
+        if self._local is not None and callable(getattr(type(model), "generate", None)):
+            vars(model)["generate"] = WeakMethod(model, partial(self._generate, vars(model).get("generate")))
+
+    def _generate(self, own: Callable[..., Any] | None, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        assert self._local is not None
+        return self._local.generate(own or partial(type(model).generate, model), args, kwargs)
 
     def _take_over(self, named: Sequence[tuple[str, nn.Module]]) -> None:
         self._modules = [(name, weakref.ref(module)) for name, module in named]
@@ -106,10 +117,9 @@ class ParallelModel:
     @modes.never_compiled
     def call(self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`function` is the module's forward, with or without its hooks."""
-        if call.name or self.setup.padding is None:
+        if call.name or self._local is None:
             return self._call(call, function, args, kwargs, _SAME_SUBMODULE if call.name else SAME_BATCH)
-        arguments, counts = join_batches(args, kwargs, self.setup.padding)
-        return own_rows(self._call(call, function, *arguments, SAME_BUT_FOR_ROWS), counts)
+        return self._local.call(partial(self._call, call, function, remedy=SAME_BUT_FOR_ROWS), args, kwargs)
 
     def _call(
         self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], remedy: str
@@ -126,7 +136,8 @@ class ParallelModel:
             if why is None:
                 return self._record(call, function, args, kwargs)
             self.observers.note_op_by_op(lambda: f"{why}{where_running(sys._getframe())}")
-            returned = function(*args, **kwargs)
+            with checking_offsets(args, kwargs):
+                returned = function(*args, **kwargs)
             if modes.is_transforming():
                 return returned
             _make_state_plain(module, lambda x, is_buffer: is_buffer and module.training)
@@ -210,25 +221,6 @@ class _Call(ModuleCall):
             return self.parallel.call(self, function, args, kwargs)
         with _in_call() if not self.was_recorded else contextlib.nullcontext():
             return function(*args, **kwargs)
-
-
-class WeakMethod:
-    """A function as an attribute of one model, which it is given first. A bound method would keep the model alive."""
-
-    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
-        self._model, self._function = weakref.ref(model), function
-
-    @property
-    def model(self) -> nn.Module:
-        if (model := self._model()) is None:
-            raise ShardplanError("This method's model has been freed. Keep the model in a variable while you use it.")
-        return model
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self.model, *args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> WeakMethod:
-        return WeakMethod(copy.deepcopy(self.model, memo), self._function)
 
 
 class _Forward(WeakMethod):

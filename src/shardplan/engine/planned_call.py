@@ -29,6 +29,7 @@ from shardplan.engine.alignment import Alignment, aligned, summary_of
 from shardplan.engine.calls import module_facts
 from shardplan.engine.fingerprints import fingerprint, set_fingerprint
 from shardplan.engine.observers import Observers
+from shardplan.engine.offsets import checking_offsets
 from shardplan.engine.steps import Segment, Step, Steps
 from shardplan.executor.run import run_segment
 from shardplan.ops.pins import PIN
@@ -67,9 +68,10 @@ class PlannedCall(Recording):
         return type(x) is StandIn or isinstance(x, GlobalTensor) or id(x) in self._arguments
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        offsets = checking_offsets(args, kwargs)
         with without_collection():
             try:
-                with self.recording():
+                with self.recording(), offsets:
                     returned = function(*args, **kwargs)
             except Exception as error:
                 # What it has done so far holds, as in one process. And if only some ranks fail, all must learn of it.
