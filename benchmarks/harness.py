@@ -12,9 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import wait as wait_for_any
 from typing import Any
+from unittest import mock
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -54,9 +57,13 @@ class Contender:
         *args: Any,
         namespaces: Sequence[str] = (),
         fresh: bool = False,
+        environments: Sequence[Mapping[str, str]] = (),
     ) -> None:
-        """Unless `fresh`, the ranks are forked from a process that has done the slow imports."""
-        context = multiprocessing.get_context("spawn" if fresh else "forkserver")
+        """Unless `fresh`, the ranks are forked from a process that has done the slow imports.
+
+        `environments` has variables for each rank's interpreter to start with, and implies `fresh`.
+        """
+        context = multiprocessing.get_context("spawn" if fresh or environments else "forkserver")
         multiprocessing.set_forkserver_preload(
             ["torch._dynamo", "transformers.modeling_utils", "torch.distributed.fsdp"]
         )
@@ -77,7 +84,8 @@ class Contender:
                 ),
                 daemon=True,
             )
-            process.start()
+            with mock.patch.dict(os.environ, environments[rank] if environments else {}):
+                process.start()
             theirs.close()
             self._workers.append((process, ours))
 
@@ -86,6 +94,26 @@ class Contender:
         for _, connection in self._workers:
             connection.send(True)
         return [connection.recv() for _, connection in self._workers]
+
+    def arrivals(self, seconds: float) -> Iterator[Any]:
+        """Like `advance`, in the order that ranks finish. Raises `TimeoutError`, or `EOFError` if a rank dies."""
+        waiting, deadline = [connection for _, connection in self._workers], time.monotonic() + seconds
+        for connection in waiting:
+            connection.send(True)
+        while waiting:
+            ready = wait_for_any(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                raise TimeoutError
+            waiting.remove(ready[0])
+            yield ready[0].recv()
+
+    def kill(self) -> None:
+        """Ends ranks that may be stuck."""
+        for process, connection in self._workers:
+            process.kill()
+            process.join()
+            connection.close()
+        self._folder.cleanup()
 
     def close(self) -> None:
         for _, connection in self._workers:
@@ -133,6 +161,11 @@ def race(runs: dict[str, Callable[[], object]], seconds: float) -> dict[str, flo
 def peak_resident_bytes() -> int:
     """The most memory that this process has held, start-up included."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def resident_bytes() -> int:
+    """The memory that this process holds now."""
+    return psutil.Process().memory_info().rss
 
 
 def hardware() -> str:
