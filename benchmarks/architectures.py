@@ -1,7 +1,8 @@
 """Whether transformers' model types, at tiny sizes, give one process's results on 2 ranks, and run wholly planned.
 
-A type counts if it trains in one process. The ranks have different hash seeds. Two steps, each on its own batch, are
-compared with a plain copy: the outputs, every gradient and every buffer. Exits with 1 if any type is wrong.
+A type counts if it trains in one process, with results that can be repeated. The ranks have different hash seeds. Two
+steps, each on its own batch, are compared with a plain copy: the outputs, every gradient and every buffer. Exits with 1
+if any type is wrong.
 """
 
 import argparse
@@ -38,6 +39,8 @@ MACHINE = shardplan.Machine(
 TOLERANCES = {torch.float64: 100 * torch.finfo(torch.float32).eps, torch.float32: 1000 * torch.finfo(torch.float32).eps}
 # A gradient whose terms cancel, such as that of the keys' bias, holds only the rounding of much larger numbers.
 GRADIENT_FLOOR = 0.01
+# Beyond this, as where rounding breaks ties in a top-k, one process has no result to compare with.
+MOST_NOISE = 1e-3
 
 
 class Outcome(NamedTuple):
@@ -84,7 +87,21 @@ def differences(
     return found
 
 
-def compare(tiny: Tiny, strategy: str) -> Outcome:
+def tolerance_for(tiny: Tiny) -> float:
+    """More than usual for a model that magnifies rounding, as a plain copy with weights off by one rounding shows."""
+    plain, nudged = copy.deepcopy(tiny.model), copy.deepcopy(tiny.model)
+    for _, parameter in sorted(nudged.named_parameters()):
+        if parameter.is_floating_point():
+            parameter.detach().mul_(1 + torch.finfo(tiny.dtype).eps * torch.randn_like(parameter))
+    noise = 0.0
+    for batch in tiny.batches:
+        noise = max(noise, *differences(nudged, plain, step(nudged, batch), step(plain, batch)).values())
+    if noise > MOST_NOISE:
+        raise ValueError(f"one rounding of its weights changes its results by {noise:.0e}")
+    return max(TOLERANCES[tiny.dtype], 10 * noise)
+
+
+def compare(tiny: Tiny, strategy: str, tolerance: float) -> Outcome:
     for _, tensor in sorted([*tiny.model.named_parameters(), *tiny.model.named_buffers()]):
         first = tensor.detach().clone(memory_format=torch.contiguous_format)
         dist.broadcast(first, 0)  # Initial values may depend on the hash seed.
@@ -100,7 +117,7 @@ def compare(tiny: Tiny, strategy: str) -> Outcome:
         found = differences(parallel, plain, got, step(plain, batch))
         errors |= {f"step {number}'s {name}": error for name, error in found.items()}
     precision, tables = str(tiny.dtype).removeprefix("torch."), "\n".join(map(str, reports))
-    if wrong := [name for name, error in errors.items() if error > TOLERANCES[tiny.dtype]]:
+    if wrong := [name for name, error in errors.items() if error > tolerance]:
         detail = f"{wrong[0]} is off by {errors[wrong[0]]:.1e} in {precision}; {len(wrong)} of {len(errors)} differ"
         return Outcome(WRONG, detail, "\n".join([*(f"{name}: {errors[name]:.1e}" for name in wrong), tables]))
     if not all(report.wholly_planned for report in reports):
@@ -113,12 +130,13 @@ def check(model_type: str, strategy: str | None) -> Outcome:
     """Without a strategy, only whether it trains in one process."""
     try:
         tiny = build(model_type)
+        tolerance = tolerance_for(tiny)
     except Exception as error:
         return failure(NOT_COUNTED, error)
     if strategy is None:
-        return Outcome(RUNS, str(tiny.dtype).removeprefix("torch."))
+        return Outcome(RUNS, f"{str(tiny.dtype).removeprefix('torch.')}, with a tolerance of {tolerance:.0e}")
     try:
-        return compare(tiny, strategy)
+        return compare(tiny, strategy, tolerance)
     except Exception as error:
         return failure(ERROR, error)
 

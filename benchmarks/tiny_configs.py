@@ -97,7 +97,7 @@ _KEY_HEADS = ("num_key_value_heads", "swa_num_key_value_heads", "num_kv_heads", 
 _TAPS = ("_out_indices", "backbone_out_indices")
 """The layers of a backbone whose outputs are used."""
 _STAGE_WIDTHS = ("hidden_sizes", "embed_dim", "embed_dims", "neck_hidden_sizes")
-_RANDOMNESS = re.compile("dropout|pdrop|layerdrop|drop_path|drop_connect|drop_rate|jitter|noise|spec_augment")
+_RANDOMNESS = re.compile("dropout|pdrop|layerdrop|drop_(path|connect|rate)|jitter|noise|spec_augment|mask_time_prob")
 _TOKEN = re.compile(r"(token_(id|index)|patch_id)$")
 
 _RESNET = {"model_type": "resnet", "out_indices": [2, 3, 4]}
