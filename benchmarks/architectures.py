@@ -78,9 +78,9 @@ def differences(
     """After a step of each. Names are sorted, since every rank must gather in the same order."""
     found = {f"output {name}": difference(got.get(name), want.get(name)) for name in sorted({*got, *want})}
     gradients = {name: p.grad for name, p in sorted(plain.named_parameters())}
-    floor = GRADIENT_FLOOR * max(x.to_dense().abs().max().item() for x in gradients.values() if x is not None)
+    largest = max(x.to_dense().abs().max().item() for x in gradients.values() if x is not None and x.numel())
     for name, gradient in gradients.items():
-        found[f"gradient of {name}"] = difference(parallel.get_parameter(name).grad, gradient, floor)
+        found[f"gradient of {name}"] = difference(parallel.get_parameter(name).grad, gradient, GRADIENT_FLOOR * largest)
     for name, buffer in sorted(plain.named_buffers()):
         # A running mean of values that cancel is as small as their rounding.
         found[f"buffer {name}"] = difference(parallel.get_buffer(name), buffer, GRADIENT_FLOOR)
