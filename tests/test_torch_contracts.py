@@ -53,9 +53,7 @@ def test_a_backward_can_ask_about_itself(retain):
 def test_hooks_and_tables_can_be_listed():
     layer = nn.BatchNorm1d(2)
     layer.register_forward_hook(print)
-    layer.weight.register_hook(abs)
-    layer.weight.register_post_accumulate_grad_hook(len)
-    assert (modules.hooks(layer), autograd.gradient_hooks(layer.weight)) == ([print], ([abs], [len]))
+    assert modules.hooks(layer) == [print]
     assert [
         name in table for name, table in zip(["eps", "bias", "running_var"], modules.tables(layer), strict=False)
     ] == [True] * 3

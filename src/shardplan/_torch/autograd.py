@@ -30,12 +30,6 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
-    """The hooks that run on a leaf's gradient before it is accumulated, and after."""
-    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return list((before or {}).values()), list((after or {}).values())
-
-
 def swap(a: torch.Tensor, b: torch.Tensor) -> None:
     """Exchange the contents of two tensors. Unlike `torch.utils.swap_tensors`, it allows weak references and views."""
     a.__class__, b.__class__ = b.__class__, a.__class__
@@ -53,3 +47,23 @@ def plain_ops() -> contextlib.ExitStack:
 
 def without_autocast() -> Any:
     return torch._C._DisableAutocast()
+
+
+def reattach_hooks(leaf: torch.Tensor, adapt_before: Callable[[Any], Any], adapt_after: Callable[[Any], Any]) -> None:
+    """After `swap`, a leaf has its tables of hooks still, but autograd reads them only once they are assigned again.
+
+    The tables stay the same objects, so handles go on working. Each hook that runs before or after the gradient is
+    accumulated is replaced by its adapted form.
+    """
+    if (before := leaf._backward_hooks) is not None:
+        before.update({key: adapt_before(hook) for key, hook in before.items()})
+        leaf._backward_hooks = before
+    if (after := leaf._post_accumulate_grad_hooks) is not None:
+        after.update({key: adapt_after(hook) for key, hook in after.items()})
+        leaf._post_accumulate_grad_hooks = after
+
+
+def run_hook_last(tensor: torch.Tensor, key: int) -> None:
+    """Autograd goes by the order of insertion, and ignores `move_to_end`."""
+    if key in (hooks := tensor._backward_hooks or {}):
+        hooks[key] = hooks.pop(key)

@@ -33,3 +33,8 @@ def tables(module: nn.Module) -> list[dict[str, Any]]:
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def load_assigns(metadata: dict[str, Any]) -> bool:
+    """In a pre-hook of `load_state_dict`: whether it was called with `assign=True`."""
+    return metadata.get("assign_to_params_buffers", False)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from shardplan._torch import modules
 from shardplan.api.calls import SAME_BATCH, agree_on_call, module_facts, running_eagerly
+from shardplan.api.ddp import check_outside_ddp
 from shardplan.api.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
 from shardplan.api.local_inputs import SAME_BUT_FOR_ROWS, Padding, join_batches, own_rows
 from shardplan.api.steps import Found, Steps, fingerprint
@@ -70,6 +71,7 @@ class ParallelForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._running or self._steps.tracing:  # The model calls itself.
             return self.__wrapped__(*args, **kwargs)
+        check_outside_ddp(self._model)
         if self._padding is None:
             return self._run(args, kwargs, SAME_BATCH)
         arguments, counts = join_batches(args, kwargs, self._padding)

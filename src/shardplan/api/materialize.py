@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardplan._torch import autograd, modules
-from shardplan.api.sharding import replace_parameter
+from shardplan.api.held import held_data
+from shardplan.api.sharding import replace_parameter, restore_parameter
+from shardplan.api.shared_memory import model_aliases
 from shardplan.checkpoint.weights import Weights
 from shardplan.comm import world
 from shardplan.comm.agreement import failing_together
@@ -68,20 +71,30 @@ def materialize(
     model: nn.Module, plan: Plan, device: torch.device, weights: Weights | None, keys: Mapping[str, str]
 ) -> None:
     """Give this rank its shard of each tensor that is on the meta device or in `keys`; or else change nothing."""
-    names = {name: each for name, each in tensor_names(model).items() if name in keys or _tensor(model, name).is_meta}
+    blank = [name for name in tensor_names(model) if name in keys or _tensor(model, name).is_meta]
+    shared = model_aliases(model)
+    held: dict[str, Any] = held_data(model)
+    # A memory gets its values once, under the name of the first parameter that lies on it.
+    source = {name: alias.source for name, alias in shared.items()}
+    wanted, stored = ({source.get(name, name) for name in each} for each in (blank, keys))
+    names = {name: each for name, each in tensor_names(model).items() if name in wanted}
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
         for name, aliases in names.items():
             old = _tensor(model, name)
             if name in plan.layouts:
                 order = memory_order(old.shape, old.stride())
                 new = allocate(tuple(old.shape), plan.layouts[name], plan.mesh, old.dtype, device, order)
-                undo.callback(autograd.swap, old, replace_parameter(old, new))
+                undo.callback(restore_parameter, old, replace_parameter(old, new))
                 continue
             buffer = torch.empty_like(old, device=device)
             for owner, _, leaf in (alias.rpartition(".") for alias in aliases):
                 undo.callback(setattr, model.get_submodule(owner), leaf, old)
                 setattr(model.get_submodule(owner), leaf, buffer)
-        if unset := [name for name in names if name not in keys]:
+        for name, alias in shared.items():
+            if alias.source in names:
+                old, view = held[name], alias.view(held[alias.source])
+                undo.callback(restore_parameter, old, replace_parameter(old, view))
+        if unset := [name for name in names if name not in stored]:
             generators = stream.generators_of(device)
             with stream.restoring(generators, python=True), stream.following_first_rank(generators, python=True):
                 _initialise(model, unset)

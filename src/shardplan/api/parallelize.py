@@ -22,7 +22,8 @@ from shardplan.api.forward import ParallelForward, plain_forward
 from shardplan.api.local_inputs import Padding, check_inputs, join_batches
 from shardplan.api.materialize import match_weights, materialize
 from shardplan.api.optimizers import prefer_fused_optimizers
-from shardplan.api.sharding import shard_model
+from shardplan.api.sharding import shard_model, sharding_facts
+from shardplan.api.shared_memory import with_shared_layouts
 from shardplan.calibrate import measure
 from shardplan.checkpoint.weights import Weights
 from shardplan.checkpoint.whole import save_pretrained
@@ -87,6 +88,7 @@ def parallelize(
             keys = match_weights(model, stored) if stored else {}
             facts = {"mesh": mesh, "inputs": inputs, "padding": padding, "the device": device.type, **vars(config)}
             facts |= {"the number of tensors that weights has for the model": len(keys), **_model_facts(model)}
+            facts |= sharding_facts(model)
             if given is not None:
                 facts |= {"the plan's mesh": given.mesh} | {f"the plan for {k}": v for k, v in given.layouts.items()}
         require_same(facts, "Every rank must build the same model, and pass parallelize the same settings.")
@@ -111,6 +113,7 @@ def parallelize(
                 given = planning.search(model, captured, meshes, machine, config)
         chosen = from_first(given)
         assert chosen is not None
+        chosen = with_shared_layouts(chosen, model, planning.pins_of(model, chosen.mesh, config))
         begin(3)
         if device.type == "cpu" and (config.memory_limit or chosen.memory_limit not in (None, machine.memory)):
             compile_products()

@@ -31,6 +31,7 @@ from shardplan.planner.pins import pinned_layouts
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.sites import Role, sites_of
 from shardplan.planner.summary import plan_blind
+from shardplan.tensor.current_plan import as_parameters_lie
 
 # A second axis must promise this much, or it is only the model's error that speaks for it.
 _GAIN_FOR_AN_AXIS = 0.98
@@ -56,7 +57,7 @@ def plan_of(model: nn.Module) -> Plan:
         raise ShardplanError(
             "This model has no plan. Pass the model that shardplan.parallelize returned, or call shardplan.plan."
         )
-    return forward.plan
+    return as_parameters_lie(forward.plan, model)
 
 
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:

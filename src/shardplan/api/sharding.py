@@ -1,74 +1,140 @@
-"""Turning a model's parameters into global tensors, in place."""
+"""Turning a model's parameters into global tensors, in place, and keeping them so when others are assigned."""
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from shardplan._torch import autograd, modules
-from shardplan.comm import world
+from shardplan.api.ddp import check_holds_no_ddp, refuse_ddp_around
+from shardplan.api.held import held_data, held_facts, take_first_ranks_values
+from shardplan.api.shared_memory import aliases_among, model_aliases
 from shardplan.core.errors import ShardplanError
 from shardplan.core.mesh import Mesh
 from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout, replicated
-from shardplan.core.strides import is_dense, memory_order
+from shardplan.core.sbp import Layout
+from shardplan.core.strides import memory_order
 from shardplan.tensor.distribution import first_ranks_shard
 from shardplan.tensor.form import dense_form
-from shardplan.tensor.global_tensor import GlobalTensor, in_memory_order, wrap
+from shardplan.tensor.global_tensor import (
+    GlobalTensor,
+    in_memory_order,
+    shard_of,
+    skipping_none,
+    skipping_unreached,
+    wrap,
+)
+
+
+def sharding_facts(model: nn.Module) -> dict[str, str]:
+    """What ranks must agree on before `shard_model`. Raises if the model can't be sharded."""
+    check_holds_no_ddp(model)
+    shared = {f"the memory of {name}": f"{x.source}'s, dims {x.dims}" for name, x in model_aliases(model).items()}
+    return held_facts(model) | shared
 
 
 def shard_model(model: nn.Module, plan: Plan, device: torch.device) -> None:
     """Every rank takes rank 0's values. Parameters stay the same objects, so ties and optimizers go on working."""
+    aliases, parameters, held = model_aliases(model), dict(model.named_parameters()), held_data(model)
     with torch.inference_mode(False), torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in parameters.items():
             if not isinstance(parameter, GlobalTensor):
                 grad, layout = parameter.grad, plan.layouts[name]
-                old = replace_parameter(parameter, _sharded(parameter.to(device), parameter, layout, plan.mesh))
+                if name in aliases:
+                    value = aliases[name].view(parameters[aliases[name].source])  # type: ignore[arg-type]
+                else:
+                    local = first_ranks_shard(parameter.to(device), layout, plan.mesh)
+                    value = _sharded(local, parameter, layout, plan.mesh)
+                replace_parameter(parameter, value)
                 if grad is not None:
-                    parameter.grad = _sharded(grad.to_dense().to(device), old, layout, plan.mesh)
+                    local = first_ranks_shard(grad.to_dense().to(device), layout, plan.mesh)
+                    parameter.grad = _sharded(local, parameter, layout, plan.mesh)
             parameter._compressed_axes = plan.compressed.get(name, ())  # type: ignore[attr-defined]
-        done: dict[int, tuple[Tensor, Tensor]] = {}
-        for module, table in ((each, table) for each in model.modules() for table in modules.tables(each)):
-            for name, x in [(name, x) for name, x in table.items() if type(x) is Tensor]:
-                if id(x) not in done:  # As `model.to` does, this moves buffers and leaves other attributes.
-                    moved = x.to(device) if table is modules.buffer_table(module) else x
-                    done[id(x)] = x, _first_ranks(moved, plan.mesh)
-                table[name] = done[id(x)][1]
+        for name in aliases.keys() - parameters.keys():
+            replace_parameter(held[name], aliases[name].view(parameters[aliases[name].source]))  # type: ignore[arg-type]
+        _move_buffers(model, device)
+    take_first_ranks_values(model)
+    for module in model.modules():
+        if next(module.parameters(), None) is not None:
+            module.register_load_state_dict_pre_hook(_shard_assigned)
+    refuse_ddp_around(model)
 
 
-def _first_ranks(x: Tensor, mesh: Mesh) -> Tensor:
-    if world.size() > 1 and x.layout == torch.strided and is_dense(x.shape, x.stride()):
-        x.data.copy_(first_ranks_shard(x, replicated(mesh.ndim), mesh))
-    return x
+def _move_buffers(model: nn.Module, device: torch.device) -> None:
+    """As `model.to` does, this leaves other attributes where they are."""
+    moved = {buffer: buffer.to(device) for buffer in model.buffers() if type(buffer) is Tensor}
+    for table in map(modules.buffer_table, model.modules()):
+        table.update({name: moved[x] for name, x in table.items() if x in moved})
 
 
-def _sharded(whole: Tensor, like: Tensor, layout: Layout, mesh: Mesh) -> GlobalTensor:
+def _sharded(local: Tensor, like: Tensor, layout: Layout, mesh: Mesh) -> GlobalTensor:
     order = memory_order(like.shape, like.stride())
-    local = in_memory_order(first_ranks_shard(whole, layout, mesh), order)
-    return wrap(local, dense_form(like.shape, local, mesh, layout, order))
+    return wrap(in_memory_order(local, order), dense_form(like.shape, local, mesh, layout, order))
 
 
 def replace_parameter(parameter: Tensor, value: GlobalTensor) -> Tensor:
     """Give `parameter` this value, with its own flags, hooks and attributes. Returns what it was."""
-    new = nn.Parameter(value, requires_grad=False)
+    new = nn.Parameter(value, requires_grad=False) if isinstance(parameter, nn.Parameter) else value
     vars(new).update(vars(parameter) | vars(new))
-    trained, (before, after) = parameter.requires_grad, autograd.gradient_hooks(parameter)
+    trained = parameter.requires_grad
     if trained:
         with torch.enable_grad():
             torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
     autograd.swap(parameter, new)
-    parameter.requires_grad_(trained or bool(before or after))
-    for hook in before:
-        parameter.register_hook(hook)
-    for hook in after:
-        parameter.register_post_accumulate_grad_hook(hook)
+    autograd.reattach_hooks(parameter, skipping_none, skipping_unreached)
     parameter.requires_grad_(trained)
     return new
+
+
+def restore_parameter(parameter: Tensor, old: Tensor) -> None:
+    """Undo `replace_parameter`, which returned `old`."""
+    assert isinstance(parameter, GlobalTensor)
+    if parameter._layout_hook is not None:
+        parameter._layout_hook.remove()
+    autograd.swap(parameter, old)
 
 
 def _refuse_old_graph(grads: object) -> NoReturn:
     raise ShardplanError(
         "This backward is for a forward from before parallelize, whose parameters are gone. Run the forward again."
     )
+
+
+def _shard_assigned(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    """Under `load_state_dict(assign=True)`, each new parameter lies as the one that it replaces.
+
+    The outermost module's hook does it for all beneath, as only that one sees which entries share their memory. `state`
+    is torch's own copy of the user's dict.
+    """
+    if not modules.load_assigns(metadata):
+        return
+    replaced = {
+        key: old
+        for name, old in module.named_parameters(remove_duplicate=False)
+        if isinstance(old, GlobalTensor) and _fits(state.get(key := prefix + name), old)
+    }
+    buffers = [prefix + name for name, _ in module.named_buffers(remove_duplicate=False)]
+    plain = {key: state[key] for key in (*replaced, *buffers) if type(state.get(key)) in (Tensor, nn.Parameter)}
+    aliases = aliases_among(plain, replaced, buffers)
+    for key, old in replaced.items():
+        given = state[key]
+        if key in aliases and isinstance(given, nn.Parameter) and given is plain[aliases[key].source]:
+            state[key] = state[aliases[key].source]
+            continue
+        if key in aliases:
+            value = aliases[key].view(state[aliases[key].source])
+        elif key in plain:
+            value = _sharded(shard_of(given.detach(), old.sbp, old.mesh).clone(), given, old.sbp, old.mesh)
+        else:
+            value = given
+        state[key] = value if isinstance(value, nn.Parameter) else nn.Parameter(value, requires_grad=False)
+        if value.sbp == old.sbp:
+            state[key]._compressed_axes = old._compressed_axes
+
+
+def _fits(given: Any, old: GlobalTensor) -> bool:
+    """Any other entry is left for torch to assign or to report."""
+    dense = type(given) in (Tensor, nn.Parameter, GlobalTensor) and given.layout == torch.strided
+    return dense and given.shape == old.shape and not given.is_meta

@@ -29,6 +29,7 @@ from shardplan.core.plan import Plan
 from shardplan.core.plan_file import plan_to_json
 from shardplan.core.rule import TensorSpec
 from shardplan.core.sbp import B, Layout, P, layout_text, replicated
+from shardplan.tensor.current_plan import as_parameters_lie
 from shardplan.tensor.global_tensor import GlobalTensor
 
 SAME_CALL = "Every rank must make this call, with the same path and the same objects."
@@ -216,7 +217,7 @@ class _Contents:
         if fields["kind"] == "optimizer":
             fields["parameters"] = described_parameters(item, self._objects.values())
         if fields["kind"] == "module" and isinstance(plan := getattr(vars(item).get("forward"), "plan", None), Plan):
-            fields["plan"] = plan_to_json(plan, compared=False)
+            fields["plan"] = plan_to_json(as_parameters_lie(plan, item), compared=False)
         return fields
 
 

@@ -14,7 +14,7 @@ from shardplan.comm.agreement import require_same
 from shardplan.core.errors import ShardplanError
 from shardplan.core.graph import Graph, Placement
 from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout, P, replicated
+from shardplan.core.sbp import B, Layout, replicated
 from shardplan.core.strides import memory_order
 from shardplan.runtime.lowering import KEY, Instruction, Lowering, Register
 from shardplan.runtime.phases import Phases, backward_program
@@ -41,7 +41,7 @@ class _Port:
     def tensor(self, local: Tensor, plain: bool, shared: bool) -> Tensor:
         """With `shared`, something else holds the memory of `local` too."""
         local = in_memory_order(local.clone() if shared else local, self._order)
-        if plain and P not in self._layout:
+        if plain and all(sbp is B for sbp in self._layout):
             return local
         tensor = wrap(local, dense_form(self._shape, local, self._mesh, self._layout, self._order))
         return gather(tensor) if plain else tensor

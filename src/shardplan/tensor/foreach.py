@@ -44,6 +44,11 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     }
     if len({len(items) for items in lists.values()}) != 1:
         return run_replicated(op, args, kwargs)
+    if schema.is_mutable(op) and _share_memory(args[0]) and not any(getattr(x, "ndim", 0) for x in args):
+        for index in range(len(args[0])):
+            row = [x[index : index + 1] if isinstance(x, list) else x for x in args]
+            run_on_lists(op, row, kwargs)
+        return None
     layouts = [_common_layout(row, whole) for row in zip(*lists.values(), strict=True)]
     shards: dict[int, tuple[Tensor, Layout]] = {}
 
@@ -80,6 +85,12 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         )
         for x, like, layout in zip(results, firsts, layouts, strict=True)
     ]
+
+
+def _share_memory(tensors: Sequence[Tensor]) -> bool:
+    """If so, each must be written before the next is read, as a shard that is worked on may be a copy."""
+    memories = [id(x._writes) for x in tensors if isinstance(x, GlobalTensor) and x._writes is not None]
+    return len(set(memories)) < len(memories)
 
 
 def _common_layout(row: Sequence[Tensor], whole: Layout) -> Layout:

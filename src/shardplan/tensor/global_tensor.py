@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from shardplan._torch import autograd
 from shardplan._torch.subclass import make_wrapper, no_torch_function, set_geometry
 from shardplan.comm.transfers import convert
 from shardplan.core.errors import ShardplanError
 from shardplan.core.mesh import Mesh
-from shardplan.core.sbp import SBP, Layout, layout_text, reduced, replicated, summed_on
+from shardplan.core.sbp import SBP, B, Layout, layout_text, reduced, replicated, summed_on
 from shardplan.core.shards import Shape, check_layout
 from shardplan.core.strides import memory_order
 from shardplan.tensor.form import Form, dense_form, form_of
@@ -40,7 +43,10 @@ class GlobalTensor(Tensor):
     _writes: list[int] | None = None
     """A count of in-place changes, shared by all views of the same memory."""
     _mirror: Mirror | None = None
-    _keeps_gradient_layout = False
+    _layout_hook: RemovableHandle | None = None
+    """For a leaf: the hook that makes its gradient lie as it does. It runs after all others."""
+    _reached = True
+    """For a leaf: whether the latest backward brought it a gradient."""
     _compressed_axes: tuple[int, ...] = ()
     """For a parameter: where its gradient is left P."""
 
@@ -73,15 +79,19 @@ class GlobalTensor(Tensor):
 
     def requires_grad_(self, mode: bool = True) -> GlobalTensor:
         Tensor.requires_grad_(self, mode)
-        if mode and self.is_leaf and not self._keeps_gradient_layout:
-            self._keeps_gradient_layout = True
-            fields = vars(self)  # Not the tensor: a hook that held it would keep it alive for ever.
-            self.register_hook(
-                lambda grad: (
-                    None if grad is None else _as_gradient(grad, fields["_form"], fields.get("_compressed_axes", ()))
-                )
-            )
+        if mode and self.is_leaf and self._layout_hook is None:
+            # Its fields, not the tensor: a hook that held it would keep it alive for ever.
+            self._layout_hook = Tensor.register_hook(self, partial(_receive_gradient, vars(self)))
         return self
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        handle = Tensor.register_hook(self, skipping_none(hook) if self.is_leaf else hook)
+        if self._layout_hook is not None:
+            autograd.run_hook_last(self, self._layout_hook.id)
+        return handle
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        return Tensor.register_post_accumulate_grad_hook(self, skipping_unreached(hook))
 
     @property
     def requires_grad(self) -> bool:
@@ -99,10 +109,12 @@ class GlobalTensor(Tensor):
     @data.setter
     def data(self, new: Tensor) -> None:
         if not isinstance(new, GlobalTensor):
-            layout = self.sbp if new.shape == self.shape else replicated(self.mesh.ndim)
-            new = wrap(shard_of(new.detach(), layout, self.mesh), dense_form(new.shape, new, self.mesh, layout))
+            from shardplan.tensor.adoption import adopted
+
+            new = adopted(new, self)
         _DATA.__set__(self, new)
         share_memory(new, self)
+        self._compressed_axes = tuple(axis for axis in self._compressed_axes if self.sbp[axis] is B)
 
     def tolist(self) -> Any:
         return gather(self.detach()).tolist()
@@ -144,6 +156,21 @@ class GlobalTensor(Tensor):
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
+
+
+def skipping_none(hook: Callable[[Tensor], Tensor | None]) -> Callable[[Tensor | None], Tensor | None]:
+    """A planned step is one node of autograd, and hands None to leaves that a plain backward would not reach."""
+    return lambda grad: None if grad is None else hook(grad)
+
+
+def skipping_unreached(hook: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """`skipping_none`, for a hook that runs after the gradient is accumulated."""
+    return lambda leaf: hook(leaf) if getattr(leaf, "_reached", True) else None
+
+
+def _receive_gradient(fields: dict[str, Any], grad: Tensor | None) -> Tensor | None:
+    fields["_reached"] = grad is not None
+    return None if grad is None else _as_gradient(grad, fields["_form"], fields.get("_compressed_axes", ()))
 
 
 def wrap(local: Tensor, form: Form) -> GlobalTensor:

@@ -1,0 +1,113 @@
+"""The tensors and NumPy arrays that a model's modules hold, at any depth, and giving every rank those of rank 0."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardplan._torch import modules
+from shardplan.comm import world
+from shardplan.comm.agreement import from_first
+
+_SCALARS = (bool, int, float, str, bytes, type(None))
+
+
+def held_data(model: nn.Module) -> dict[str, Tensor | np.ndarray]:
+    """Each plain tensor and array once, under a name such as `block.masks[0]`, in the same order on every rank."""
+    found: dict[str, Tensor | np.ndarray] = {name: p for name, p in model.named_parameters() if _is_plain(p)}
+    found |= {name: buffer for name, buffer in model.named_buffers() if _is_plain(buffer)}
+    seen: dict[int, object] = {id(x): x for x in found.values()}
+    waiting: deque[tuple[str, Any]] = deque([("", model)])
+    while waiting:
+        name, item = waiting.popleft()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if _is_plain(item):
+            found[name.lstrip(".")] = item
+        else:
+            waiting.extend((name + step, part) for step, part in _parts(item))
+    return found
+
+
+def _is_plain(item: object) -> bool:
+    return type(item) in (Tensor, nn.Parameter) or (isinstance(item, np.ndarray) and not item.dtype.hasobject)
+
+
+def _parts(item: Any) -> list[tuple[str, Any]]:
+    """What a container holds, each with the text that selects it. Keys are sorted, as ranks may insert in any order."""
+    if isinstance(item, list | tuple | deque | np.ndarray):
+        entries = enumerate(item.flat if isinstance(item, np.ndarray) else item)
+        return [(f"[{index}]", part) for index, part in _without_scalars(entries)]
+    if isinstance(item, dict):
+        parts = [(f"[{_key_text(key, at)}]", part) for at, (key, part) in enumerate(_without_scalars(item.items()))]
+    elif isinstance(item, nn.Module):
+        tables = modules.tables(item)
+        attributes = (entry for table in tables for entry in _without_scalars(table.items()))
+        parts = [(f".{name}", part) for name, part in attributes if not any(part is table for table in tables)]
+    elif isinstance(item, SimpleNamespace):
+        parts = [(f".{name}", part) for name, part in vars(item).items()]
+    elif dataclasses.is_dataclass(type(item)):
+        parts = [(f".{field.name}", getattr(item, field.name, None)) for field in dataclasses.fields(item)]
+    else:
+        return []
+    return sorted(parts, key=lambda part: part[0])
+
+
+def _without_scalars(entries: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    return (entry for entry in entries if not isinstance(entry[1], _SCALARS))
+
+
+def _key_text(key: object, position: int) -> str:
+    """A key that prints its address, or a rank's own device, goes by its position."""
+    parts = key if isinstance(key, tuple) else (key,)
+    return repr(key) if all(isinstance(part, _SCALARS) for part in parts) else f"entry {position}"
+
+
+def held_facts(model: nn.Module) -> dict[str, str]:
+    """What ranks must agree on before `take_first_ranks_values`."""
+    facts = {}
+    for name, x in held_data(model).items():
+        notes = [f"shape {tuple(x.shape)}", str(x.dtype)]
+        if isinstance(x, Tensor):
+            notes += [str(x.layout), f"on the {x.device.type}"]
+            notes += [f"expanded from {tuple(_unexpanded(x).shape)}"] * (_unexpanded(x).shape != x.shape)
+        elif not x.flags.writeable:
+            notes.append(f"read-only, with checksum {zlib.crc32(x.tobytes()):08x}")
+        facts[f"the model's {name}"] = ", ".join(notes)
+    return facts
+
+
+def take_first_ranks_values(model: nn.Module) -> None:
+    """In place, so that whatever else refers to the same memory sees them too."""
+    for x in held_data(model).values() if world.size() > 1 else ():
+        if isinstance(x, np.ndarray):
+            if x.flags.writeable and (first := from_first(x)).tobytes() != x.tobytes():
+                x[...] = first
+        elif not x.is_meta:
+            with torch.inference_mode(x.is_inference()), torch.no_grad():
+                _take_first_ranks(x)
+
+
+def _take_first_ranks(x: Tensor) -> None:
+    if x.layout != torch.strided or x.is_quantized:
+        x.copy_(from_first(x.detach().cpu()))
+        return
+    target = _unexpanded(x.data)
+    first = target.clone(memory_format=torch.contiguous_format)
+    world.everyone(x.device).broadcast(first, "a broadcast of rank 0's tensor")
+    target.copy_(first)
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    if x.layout != torch.strided or all(x.stride()):
+        return x
+    return x.detach()[tuple(slice(None if stride else 1) for stride in x.stride())]
