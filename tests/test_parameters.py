@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardplan as sp
 from shardplan import B, S
+from shardplan.api.sharding import shard_model
 
 each_time = pytest.mark.parametrize("when", ["before", "after"])
 
@@ -124,16 +125,13 @@ def test_hooks_of_a_parameter_that_the_loss_does_not_reach_stay_silent(ranks, wh
 
 def test_a_hook_outlives_freezing_and_a_failed_parallelize(ranks):
     def check():
-        model, calls = Two(), []
-        model.a.weight.register_hook(calls.append)
-        model.a.weight.requires_grad_(False)
+        model, calls = Two().to("meta"), []
         model.b.weight.register_hook(calls.append)
         model.register_buffer("never_set", torch.empty(2, device="meta"))
-        model.to("meta")
         with pytest.raises(sp.ShardplanError, match="nothing gives never_set"):
             parallelize(model)
         model(batch().to("meta")).sum().backward()
-        assert type(model.b.weight.grad) is torch.Tensor
+        assert (type(model.b.weight.grad), len(calls)) == (torch.Tensor, 1)
 
         model, calls = Two(), []
         model.a.weight.register_hook(calls.append)
@@ -213,6 +211,32 @@ def test_an_overlap_that_shards_would_break_is_refused(ranks, change):
             parallelize(model)
         assert {type(p) for p in model.parameters()} == {nn.Parameter}
         assert torch.equal(model(batch()), before)
+
+    ranks(2).run(check)
+
+
+def test_plain_tensors_that_overlap_in_part_are_refused_after_parallelize(ranks):
+    def check():
+        model, plain = twins(lambda model: None)
+        block = torch.ones(9, 6)
+        with pytest.raises(sp.ShardplanError, match=r"b\.weight lies on the memory of the parameter a\.weight"):
+            model.load_state_dict(new_state() | {"a.weight": block[:6], "b.weight": block[3:]}, assign=True)
+        assert_same_state(model, plain)
+        model.a.weight.data = block[:6]
+        with pytest.raises(sp.ShardplanError, match="overlaps one that is the data of another"):
+            model.b.weight.data = block[3:]
+
+    ranks(2).run(check)
+
+
+def test_a_flat_vector_can_be_assigned_again_and_again(ranks):
+    def check():
+        model, plain = twins(lambda model: None)
+        vectors = torch.linspace(-1, 1, 84).repeat(2, 1).unbind()
+        for _ in range(2):
+            for each, vector in zip((model, plain), vectors, strict=True):
+                nn.utils.vector_to_parameters(vector.copy_(torch.arange(84).sin()), each.parameters())
+            assert_trains_alike(model, plain)
 
     ranks(2).run(check)
 
@@ -343,8 +367,6 @@ def test_assigning_leaves_the_state_dict_alone_and_reports_a_wrong_shape(ranks):
 
 def test_sharding_makes_no_reference_cycle(ranks):
     def check():
-        from shardplan.api.sharding import shard_model
-
         plan, model = sp.plan_of(twins(share)[0]), Two()
         share(model)
         model.a.weight.register_hook(lambda g: g)

@@ -24,7 +24,7 @@ class PlainRun:
 
     def __init__(self, program, rank):
         self.program, self.rank = program, rank
-        self.notes, self.diverged = [], False
+        self.notes, self.wholes = [], []
 
     def execute(self):
         """Each time in a new namespace, so that runs share no class, closure or global."""
@@ -60,9 +60,8 @@ class PlainRun:
         line = sys._getframe(2).f_lineno
         for place, x in _leaves(value, f"line {line}"):
             if isinstance(x, torch.Tensor):
-                whole = sp.gather(x.detach())
-                self.diverged |= not whole.abs().le(_LARGEST).all()
-                x = select(whole).clone()
+                self.wholes.append(sp.gather(x.detach()).clone())
+                x = select(self.wholes[-1])
             self.notes.append((place, x))
 
 
@@ -102,7 +101,8 @@ def plain_notes(program, rank=0):
         run.execute()
     except RuntimeError:
         return None
-    return None if run.diverged else run.notes
+    moderate = torch.cat([x.flatten() for x in run.wholes]).abs().le(_LARGEST).all()
+    return run.notes if moderate else None
 
 
 def first_difference(got, want):

@@ -39,7 +39,11 @@ def held_data(model: nn.Module) -> dict[str, Tensor | np.ndarray]:
 
 
 def _is_plain(item: object) -> bool:
-    return type(item) in (Tensor, nn.Parameter) or (isinstance(item, np.ndarray) and not item.dtype.hasobject)
+    if isinstance(item, nn.Parameter):
+        return not nn.parameter.is_lazy(item) and type(item.data) is Tensor
+    if isinstance(item, np.ndarray):
+        return not item.dtype.hasobject
+    return type(item) is Tensor and not item.is_nested
 
 
 def _parts(item: Any) -> list[tuple[str, Any]]:
