@@ -30,6 +30,7 @@ from shardplan.planner.pins import pinned_layouts
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.sites import Role, sites_of
 from shardplan.planner.summary import plan_blind
+from shardplan.tensor.current_plan import as_parameters_lie
 
 # A second axis must promise this much, or it is only the model's error that speaks for it.
 _GAIN_FOR_AN_AXIS = 0.98
@@ -51,7 +52,7 @@ def plan(model: nn.Module, example: Any, *, mesh: Mesh, **settings: Any) -> Plan
 
 def plan_of(model: nn.Module) -> Plan:
     """The plan that `parallelize` gave `model`."""
-    return parallel_model_of(model).setup.plan
+    return as_parameters_lie(parallel_model_of(model).plan, model)
 
 
 def mesh_for(captured: Capture, given: Mesh | None) -> Mesh | None:

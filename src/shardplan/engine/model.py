@@ -26,6 +26,7 @@ from shardplan.core.sbp import S
 from shardplan.core.source import where_running
 from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, agree_on_call, module_facts
+from shardplan.engine.ddp import check_outside_ddp
 from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
 from shardplan.engine.local_inputs import SAME_BUT_FOR_ROWS, LocalInputs
 from shardplan.engine.methods import WeakMethod
@@ -117,6 +118,7 @@ class ParallelModel:
     @modes.never_compiled
     def call(self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`function` is the module's forward, with or without its hooks."""
+        check_outside_ddp(call.module())
         if call.name or self._local is None:
             return self._call(call, function, args, kwargs, _SAME_SUBMODULE if call.name else SAME_BATCH)
         return self._local.call(partial(self._call, call, function, remedy=SAME_BUT_FOR_ROWS), args, kwargs)
