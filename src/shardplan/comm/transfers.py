@@ -12,7 +12,8 @@ from torch import Tensor
 
 from shardplan.comm import world
 from shardplan.comm.buffers import new_buffer
-from shardplan.comm.group import Group
+from shardplan.comm.group import Group, Wait
+from shardplan.comm.kept_terms import keepers
 from shardplan.core.mesh import Coordinate, Mesh
 from shardplan.core.routes import Kind, Step, route
 from shardplan.core.sbp import B, Layout, P, S, layout_text
@@ -21,6 +22,7 @@ from shardplan.core.shards import Range, Shape, balanced, grid_of, local_shape
 Finish = Callable[[], list[Tensor]]
 
 _SUMMED_BY_BACKENDS = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
+_HALF = (torch.float16, torch.bfloat16)
 _SUMMED_AS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 # Below this many bytes, one round in which everyone sends everything beats the 2(n − 1) rounds of gloo's ring.
 _RING_BYTES = 1 << 18
@@ -96,6 +98,9 @@ class Transfer:
         return self.result(padded)
 
     def run(self, shard: Tensor) -> Tensor:
+        if P in self.step.source:
+            for keeper in keepers:
+                keeper.notice_sending(shard)
         return start([self], [shard])()[0] if self.kind.communicates else self.run_locally(shard)
 
 
@@ -118,11 +123,17 @@ def start(transfers: Sequence[Transfer], shards: Sequence[Tensor], spare: bool =
         if group.native or (large and group.size > 2):
             return _all_reduce(transfers, boxes, group, spare)
     elif group.native and len(transfers) == 1 and first.kind is not Kind.ALL_TO_ALL:
-        if (dtype in _SUMMED_BY_BACKENDS or not first.sums) and first.is_even_and_outermost():
+        summed_well = dtype in _SUMMED_BY_BACKENDS and not _rounds_on_the_way(dtype, group)
+        if (summed_well or not first.sums) and first.is_even_and_outermost():
             box, result = boxes[0].contiguous(), first.new_box(boxes[0])
             wait = (group.reduce_scatter if first.sums else group.all_gather)(result, box, _what(transfers, dtype))
             return lambda: (wait(), [first.result(result)])[1]
     return _exchange(transfers, boxes, group)
+
+
+def _rounds_on_the_way(dtype: torch.dtype, group: Group) -> bool:
+    """A backend's ring rounds the running total to `dtype` at every rank that it passes."""
+    return dtype in _HALF and group.size > 2
 
 
 def _what(transfers: Sequence[Transfer], dtype: torch.dtype) -> str:
@@ -132,12 +143,31 @@ def _what(transfers: Sequence[Transfer], dtype: torch.dtype) -> str:
 def _all_reduce(transfers: Sequence[Transfer], boxes: list[Tensor], group: Group, spare: bool) -> Finish:
     in_place = spare and len(boxes) == 1 and boxes[0].is_contiguous()
     flat = boxes[0].view(-1) if in_place else _joined(boxes)
-    wait, sizes = group.all_reduce(flat, _what(transfers, flat.dtype)), [box.numel() for box in boxes]
+    what, sizes = _what(transfers, flat.dtype), [box.numel() for box in boxes]
+    wait = (
+        _all_reduce_wide(flat, group, what) if _rounds_on_the_way(flat.dtype, group) else group.all_reduce(flat, what)
+    )
 
     def finish() -> list[Tensor]:
         wait()
         sums = [flat] if len(sizes) == 1 else [part.clone() for part in flat.split(sizes)]
         return [transfer.result(total) for transfer, total in zip(transfers, sums, strict=True)]
+
+    return finish
+
+
+def _all_reduce_wide(flat: Tensor, group: Group, what: str) -> Wait:
+    """Each member sums one part in float32, and hands it round. That sends as many bytes as a ring does."""
+    parts = flat.tensor_split(group.size)
+    own = parts[group.index]
+    terms = [own if member == group.index else new_buffer(own, own.shape) for member in range(group.size)]
+    wait = group.exchange(parts, terms, what)
+
+    def finish() -> None:
+        wait()
+        _sum_into(own, terms)
+        terms.clear()
+        group.exchange([own] * group.size, parts, what)()
 
     return finish
 
@@ -200,11 +230,15 @@ def _unpack(message: Tensor, places: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _sum_into(total: Tensor, terms: Sequence[Tensor]) -> None:
-    """Add in the members' order, so that every rank gets the same bits."""
+    """Add in the members' order, so that every rank gets the same bits. Narrow floats are rounded only once."""
     if total.dtype in _SUMMED_AS:
         total, *terms = (each.view(_SUMMED_AS[each.dtype]) for each in (total, *terms))
-    if total.dtype.is_floating_point and total.dtype.itemsize == 1:  # float8 has no arithmetic
-        total.copy_(torch.stack([term.float() for term in terms]).sum(0))
+    is_float8 = total.dtype.is_floating_point and total.dtype.itemsize == 1  # It has no arithmetic.
+    if is_float8 or (total.dtype in _HALF and len(terms) > 2):
+        wide = terms[0].float()
+        for term in terms[1:]:
+            wide.add_(term.float() if is_float8 else term)
+        total.copy_(wide)
         return
     torch.add(terms[0], terms[1], out=total)
     for term in terms[2:]:

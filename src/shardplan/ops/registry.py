@@ -123,7 +123,11 @@ def bind(call: Call) -> BoundRule:
         raise ShardplanError(f"The rule for {call.op} is wrong. {error}") from None
     linear = [_operands(names, entry, given, call.op) for names in declared.linear_in]
     addends = _operands(declared.addends, entry, given, call.op) or ()
-    sums = [Linear(each) for each in linear if each and _keeps_sums(declared, [inputs[i] for i in each], outputs)]
+    sums = [
+        Linear(each)
+        for each in linear
+        if each and (widens_exactly(call) or _keeps_sums(declared, [inputs[i] for i in each], outputs))
+    ]
     return BoundRule(declared, fitted, inputs, outputs, sums, addends)
 
 
@@ -151,7 +155,14 @@ def _operands(
     return tuple(operands)
 
 
+def widens_exactly(call: Call) -> bool:
+    """Whether it is a cast from half precision that rounds nothing, so that the terms of a sum may pass it."""
+    if call.op is not aten._to_copy.default or (result := call.outputs[0]) is None:
+        return False
+    return call.args[0].dtype in (torch.float16, torch.bfloat16) and result.dtype in (torch.float32, torch.float64)
+
+
 def _keeps_sums(declared: Rule, operands: list[TensorSpec], outputs: list[TensorSpec]) -> bool:
-    """A cast does not commute with a sum, and neither does arithmetic on booleans, whose sum is their `or`."""
+    """Other casts do not commute with a sum, and neither does arithmetic on booleans, whose sum is their `or`."""
     dtypes = {spec.dtype for spec in (*operands, *outputs)}
     return len(dtypes) == 1 and (declared.kind == "view" or torch.bool not in dtypes)

@@ -16,6 +16,7 @@ from shardplan.core.mesh import Mesh
 from shardplan.core.sbp import Layout, S, summed_on
 from shardplan.core.signatures import Choice, Compressed, Signature, Split
 from shardplan.planner.options import options_for, weights
+from shardplan.planner.precision import adds_terms, awaiting_cast
 from shardplan.planner.pricing import Pricing, compressed_axes
 from shardplan.planner.sites import Role, Site
 from shardplan.planner.solver import End, Flow, solve, total_cost
@@ -42,6 +43,8 @@ class _Flow(NamedTuple):
     """Whether the strategy forbids converting it."""
     weight: bool
     saved: bool
+    uncast: bool
+    """Whether its terms may be added only after a cast that is still to come."""
 
 
 class Answer(NamedTuple):
@@ -79,8 +82,9 @@ class Search:
             for at, value in enumerate(site.takes):
                 uses[value, site.role in (Role.PARAMETER, Role.INPUT)].add((number, at))
         in_place = weights(graph, sites, least_dims=2) if strategy == "tensor" else set()
+        uncast = awaiting_cast(graph)
         self._flows = Counter(
-            _Flow(sources[v], tuple(sorted(ports)), final, v in in_place, v in from_weights, v in saved)
+            _Flow(sources[v], tuple(sorted(ports)), final, v in in_place, v in from_weights, v in saved, v in uncast)
             for (v, final), ports in uses.items()
         )
         self._seconds = cache(
@@ -161,6 +165,8 @@ class Search:
             elif byte_price and flow.saved:  # A converted copy is kept too; or if of a weight, may be made again.
                 kept = byte_price * np.array([self._pricing.bytes(spec, b) for b in columns]) * (price > 0)
                 price += np.minimum(kept, price) if flow.weight else kept
+            if flow.uncast:
+                price += _FORBIDDEN * np.array([[adds_terms(a, b) for b in columns] for a in rows])
             flows.append(Flow(given, taken, (price + _FORBIDDEN * (price > 0) * flow.in_place) * count * _MICROSECONDS))
         picks, bound = solve(costs, flows)
         cost = total_cost(costs, flows, picks)
