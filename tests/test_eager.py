@@ -210,3 +210,17 @@ GlobalTensor([[1., 2.],
               [3., 4.],
               [5., 6.]], mesh=Mesh(2), sbp=S(0), requires_grad=True)"""
     assert ranks(2).run(copy_and_print) == [text] * 2
+
+
+def write_through_the_shard():
+    x = sp.zeros((4, 3), mesh=sp.Mesh(2), sbp=sp.S(0))
+    row = x[3]
+    for step in (1, 2):
+        x.to_local().add_(1)
+        assert row.tolist() == [step] * 3
+    x.detach().to_local()[1].mul_(5)
+    assert row.tolist() == [10] * 3
+
+
+def test_a_view_in_another_layout_sees_writes_through_to_local(ranks):
+    ranks(2).run(write_through_the_shard)

@@ -160,3 +160,29 @@ def step_silently(options):
 def test_a_step_needs_no_communication(ranks, options):
     names = ranks(2).run(step_silently, options)[0]
     assert ("aten::_fused_adamw_" in names) == ("fused" in options)
+
+
+def step_before_the_backward(strategy):
+    model, x = models.mlp()
+    sp.parallelize(model, x, strategy=strategy, machine=SLOW_CORES)
+    makers = [
+        optim.Adam,
+        partial(optim.AdamW, fused=True),
+        partial(optim.AdamW, foreach=True),
+        partial(optim.SGD, foreach=True),
+        partial(optim.SGD, fused=True),
+        partial(sp.dgc.DGCMomentum, lr=0.1),
+        lambda parameters: sp.dgc.ErrorFeedback(optim.Adam(parameters)),
+    ]
+    for make in makers:
+        for forward in (model, partial(type(model).forward, model)):
+            loss_of(forward(x)).backward()
+            loss = loss_of(forward(x))
+            make(model.parameters()).step()
+            with pytest.raises((RuntimeError, sp.ShardplanError), match="modified by an inplace operation"):
+                loss.backward()
+
+
+@each_strategy
+def test_a_step_between_forward_and_backward_raises(ranks, strategy):
+    ranks(2).run(step_before_the_backward, strategy)

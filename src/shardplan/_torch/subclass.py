@@ -42,3 +42,10 @@ def allow_foreach(cls: type) -> None:
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def has_values(x: torch.Tensor) -> bool:
+    """Whether `x` keeps its entries itself, as they are. Wrappers, and fake, meta and quantized tensors, don't."""
+    wrapper = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python) or torch._is_functional_tensor(x)
+    unreadable = x.is_meta or x.is_nested or x.is_quantized or x.is_mkldnn or x._is_zerotensor()
+    return not (wrapper or unreadable or torch._C._functorch.is_functorch_wrapped_tensor(x))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardplan._torch import autograd
 from shardplan.api.leaves import argument_name, by_key, leaves
+from shardplan.api.replicas import check_replicas_when_due
 from shardplan.comm import world
 from shardplan.comm.agreement import require_same
 from shardplan.core.strides import memory_order
@@ -92,6 +93,7 @@ def agree_on_call(
             facts[f"the values of {argument_name(path)}"] = f"checksum {_checksum(x):08x}"
     own = key, stream.state_digest([], python=True), graph
     rows = require_same({**facts, **state()}, remedy, own, lambda: {**facts, **module_facts(module)})
+    check_replicas_when_due(module)
     return Agreement(rows[0][0], all(row[:2] == rows[0][:2] for row in rows), all(row[2] == graph for row in rows))
 
 

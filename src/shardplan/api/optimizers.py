@@ -1,4 +1,8 @@
-"""On CPU, stock Adam and AdamW take their fused form for a parallelized model, unless the script has chosen a form.
+"""Hooks on the steps of optimizers that hold global tensors.
+
+Ranks compare such an optimizer's numbers, as shards that are updated at different rates have no replica to differ from.
+
+On CPU, stock Adam and AdamW take their fused form for a parallelized model, unless the script has chosen a form.
 
 Left alone, they make seven passes over each parameter and allocate two temporaries. The fused form makes one pass.
 """
@@ -6,12 +10,14 @@ Left alone, they make seven passes over each parameter and allocate two temporar
 from __future__ import annotations
 
 from functools import cache
+from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from shardplan.comm import assumptions, world
 from shardplan.core.optimizers import FUSED_ITEMSIZES
 from shardplan.tensor.global_tensor import GlobalTensor
 
@@ -20,8 +26,22 @@ _switched: WeakKeyDictionary[Any, list[dict[str, Any]]] = WeakKeyDictionary()
 
 @cache
 def prefer_fused_optimizers() -> None:
+    register_optimizer_step_pre_hook(_assume_same_settings)
     register_optimizer_step_pre_hook(_switch)
     register_optimizer_step_post_hook(_switch_back)
+
+
+def _assume_same_settings(optimizer: Any, args: Any, kwargs: Any) -> None:
+    for number, group in enumerate(optimizer.param_groups if world.size() > 1 else ()):
+        if any(isinstance(p, GlobalTensor) for p in group["params"]):
+            settings = ", ".join(f"{name}={group[name]}" for name in optimizer.defaults if _is_numeric(group.get(name)))
+            remedy = "Every rank must give the optimizer the same settings, and a scheduler the same numbers."
+            assumptions.assume(f"the settings of {type(optimizer).__name__}'s group {number}", settings, remedy)
+
+
+def _is_numeric(setting: object) -> bool:
+    """A setting that is a tensor is compared when it meets a parameter."""
+    return all(map(_is_numeric, setting)) if isinstance(setting, tuple | list) else isinstance(setting, Real)
 
 
 def _may_fuse(group: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from shardplan.comm import world
+from shardplan.comm import assumptions, world
 from shardplan.core.errors import ShardplanError, ranks_text
 
 T = TypeVar("T")
@@ -85,15 +85,20 @@ def require_same(
     """Raise on every rank, naming the first difference, unless all hold the same facts. Returns each rank's `own`.
 
     All checks send the same kind of message, so ranks that are at different ones find out at once. `details` are
-    facts that are too slow to check each time, but that may explain a difference better.
+    facts that are too slow to check each time, but that may explain a difference better. The message also
+    settles what ranks have assumed to be equal since the last one.
     """
     texts = {name: str(fact) for name, fact in facts.items()}
-    rows = numbers_from_all([digest(repr(texts)), *own], "a call that all ranks must make")
+    assumed = assumptions.take()
+    digests = digest(repr(texts)), digest(repr([each.claim for each in assumed]))
+    rows = numbers_from_all([*digests, *own], "a call that all ranks must make")
     if len({row[0] for row in rows}) > 1:
         explained = {name: str(fact) for name, fact in details().items()} | texts
         everyones, remedies = zip(*from_all((explained, remedy)), strict=True)
         raise ShardplanError(f"{first_difference(everyones)} {remedies[0]}")
-    return [row[1:] for row in rows]
+    if len({row[1] for row in rows}) > 1 and (broken := assumptions.first_broken(from_all(assumed))):
+        raise ShardplanError(broken)
+    return [row[2:] for row in rows]
 
 
 def first_difference(facts: Sequence[Mapping[str, str]]) -> str:

@@ -21,6 +21,7 @@ from shardplan.runtime.phases import Phases, backward_program
 from shardplan.runtime.program import Program, owners
 from shardplan.tensor.form import dense_form
 from shardplan.tensor.global_tensor import GlobalTensor, gather, in_memory_order, shard_of, wrap
+from shardplan.tensor.plain import count_as_whole
 
 OtherBackward = Callable[[frozenset[int]], tuple[Graph, Placement]]
 """The same forward, with a backward that starts from other outputs."""
@@ -150,13 +151,17 @@ class Step:
                 "This call's backward has run already, and freed what it saved. Pass retain_graph=True the first time."
             )
         positions = [position for position, grad in enumerate(grads) if grad is not None]
+        for position in positions:
+            if not isinstance(grads[position], GlobalTensor):
+                count_as_whole(grads[position], f"the gradient of the model's output {position}")
         facts = {"the call": f"a backward from output(s) {positions} of the model's forward number {ctx.number}"}
         require_same(facts, "Every rank must run each backward, from the same outputs.")
         backward = self._backward_from(frozenset(positions))
         ctx.saved_tensors  # noqa: B018  (raises if an output that the backward needs has been changed in place)
         needed = {self._owner.get(register, register) for register in backward.program.inputs}
-        for (value, register), x, version in zip(self._registers.items(), ctx.inputs, ctx.versions, strict=True):
-            if autograd.version(x) != version and register in needed and value not in self._graph.updates:
+        needed_values = {register[0] for register in needed if isinstance(register, tuple)}  # In any layout.
+        for value, x, version in zip(self._registers, ctx.inputs, ctx.versions, strict=True):
+            if autograd.version(x) != version and value in needed_values and value not in self._graph.updates:
                 names = [f"parameter {name}" for name, each in self._graph.parameters.items() if each == value]
                 raise ShardplanError(
                     f"The backward needs {names[0] if names else 'an argument or a buffer'} as it was in the forward, "

@@ -11,7 +11,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from shardplan.core.sbp import Layout, replicated
+from shardplan.comm.kept_terms import keepers
+from shardplan.core.sbp import Layout, P, replicated
+from shardplan.tensor import loans
 from shardplan.tensor.form import dense_form
 from shardplan.tensor.global_tensor import GlobalTensor, copy_as, shard_of, wrap, wrap_view
 
@@ -20,6 +22,7 @@ class Mirror:
     def __init__(self, source: GlobalTensor, layout: Layout, involution: Callable[[Tensor], object] | None) -> None:
         # An alias, outside autograd: the graph of `source` may come to hold views of this mirror.
         self._source = wrap_view(source._local, source._form, source)
+        self._memory = source._local
         self._involution = involution
         self.copy = copy_as(source, layout)
         if involution:
@@ -27,7 +30,7 @@ class Mirror:
         self._seen = self._source_writes()
 
     def _source_writes(self) -> int:
-        return self._source._writes[0]  # type: ignore[index]
+        return self._source._writes[0] + loans.writes(self._memory)  # type: ignore[index]
 
     def refresh(self) -> None:
         if self._seen != self._source_writes():
@@ -65,6 +68,9 @@ def written(tensor: GlobalTensor) -> None:
 def assign(target: Tensor, value: Tensor) -> Tensor:
     """`target.copy_(value)`, for equal shapes and a global tensor on either side."""
     if isinstance(target, GlobalTensor):
+        if P in target.sbp and getattr(value, "sbp", None) != target.sbp:
+            for keeper in keepers:
+                keeper.notice_overwriting(target._local)
         target._local.copy_(shard_of(value, target.sbp, target.mesh))
         written(target)
     else:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardplan._torch import schema
+from shardplan._torch.engine import NO_BACKWARD, backward_number
 from shardplan._torch.schema import Op
 from shardplan._torch.subclass import same_memory
 from shardplan.comm import world
@@ -18,7 +19,7 @@ from shardplan.ops import registry
 from shardplan.ops.calls import declared_form, draws, mapped, may_draw, replayed_draw, tensors_in
 from shardplan.ops.pointwise import is_pointwise
 from shardplan.ops.registry import aten, entry_for
-from shardplan.tensor import foreach, special, stream
+from shardplan.tensor import foreach, plain, special, stream
 from shardplan.tensor.aliasing import assign, mirror, written
 from shardplan.tensor.fallback import resize, run_replicated
 from shardplan.tensor.form import form_of
@@ -29,10 +30,16 @@ from shardplan.tensor.shortcuts import Runner, Shortcuts
 _runners: dict[int, Runner] = {}
 registry.on_change.append(_runners.clear)
 _NO_KEYWORDS: Mapping[str, Any] = {}
+_last_backward = NO_BACKWARD
 
 
 def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = _NO_KEYWORDS) -> Any:
     """`GlobalTensor.__torch_dispatch__`."""
+    global _last_backward
+    if (backward := backward_number()) != _last_backward:
+        _last_backward = backward
+        if backward != NO_BACKWARD:
+            plain.compare_after(backward)
     try:
         run = _runners[id(op)]
     except KeyError:
@@ -76,7 +83,8 @@ def _pure(op: Op, with_shortcuts: bool = False) -> Runner:
             recipe.direct = False  # Offered once is enough.
             shortcuts.add(args, local_args, recipe.forms)
             _runners[id(op)] = shortcuts.run
-        if recipe.widens:
+        # In a backward the terms stay apart: under autocast they are about to be cast, and then summed in float32.
+        if recipe.widens and backward_number() == NO_BACKWARD:
             wide = [x.float() if isinstance(x, Tensor) else x for x in args]
             return op(*wide, **kwargs).to(recipe.forms[0].dtype)
         return recipe.run(local_args, local_kwargs)
@@ -119,10 +127,13 @@ def _view(op: Op) -> Runner:
 def _in_place(op: Op, pure: Op) -> Runner:
     look_up, call = recipe_book(pure), schema.entry_point(op)
     straight = is_pointwise(pure) and not may_draw(op)
+    whole = _replicated(op)
 
     def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         target = args[0]
-        if straight and type(target) is GlobalTensor:
+        if not isinstance(target, GlobalTensor):  # It stays this rank's own, and may hold anything.
+            return whole(args, kwargs)
+        if straight:
             recipe, local_args, local_kwargs = look_up(args, kwargs)
             if recipe is not None and recipe.keeps_first:
                 local_args, local_kwargs = recipe.converted(local_args, local_kwargs)

@@ -17,11 +17,21 @@ from shardplan.ops.registry import as_sequence
 from shardplan.tensor.aliasing import assign_shard, written
 from shardplan.tensor.form import form_of
 from shardplan.tensor.global_tensor import GlobalTensor, become, shard_of, wrap
+from shardplan.tensor.plain import count_as_whole
 from shardplan.tensor.recipes import mesh_of
 
 
 def written_arguments(op: Op, named: Mapping[str, Any]) -> list[Tensor]:
     return list(tensors_in(named[argument.name] for argument in schema.arguments(op) if argument.written))
+
+
+def count_plain_operands(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Those that the op writes to stay this rank's own. A fused optimizer's many step counts follow its calls."""
+    named = schema.named_arguments(op, args, kwargs)
+    read = (named[each.name] for each in schema.arguments(op) if not each.written and each.name != "state_steps")
+    for x in tensors_in(read):
+        if not isinstance(x, GlobalTensor):
+            count_as_whole(x, op)
 
 
 def write_back(tensor: GlobalTensor, local: Tensor, layout: Layout) -> None:
@@ -37,6 +47,7 @@ def run_replicated(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     mesh = mesh_of((*args, *kwargs.values()))
     layout = replicated(mesh.ndim)
     wholes: dict[int, Tensor] = {}
+    count_plain_operands(op, args, kwargs)
 
     def whole(x: Any) -> Any:
         if isinstance(x, GlobalTensor) and id(x) not in wholes:

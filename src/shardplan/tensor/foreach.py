@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.comm import world
+from shardplan.comm.kept_terms import keepers
 from shardplan.core.mesh import Mesh
 from shardplan.core.sbp import Layout, S, reduced, replicated
 from shardplan.core.shards import Shape
@@ -18,9 +20,10 @@ from shardplan.core.strides import memory_order
 from shardplan.ops.calls import mapped
 from shardplan.ops.reductions import join_norms
 from shardplan.ops.registry import aten
-from shardplan.tensor.fallback import run_replicated, write_back, written_arguments
+from shardplan.tensor.fallback import count_plain_operands, run_replicated, write_back, written_arguments
 from shardplan.tensor.form import dense_form, form_of
 from shardplan.tensor.global_tensor import GlobalTensor, in_memory_order, shard_of, wrap
+from shardplan.tensor.plain import count_as_whole
 from shardplan.tensor.recipes import mesh_of
 
 _FUSED = ("_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach")
@@ -44,13 +47,17 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     }
     if len({len(items) for items in lists.values()}) != 1:
         return run_replicated(op, args, kwargs)
-    layouts = [_common_layout(row, whole) for row in zip(*lists.values(), strict=True)]
+    count_plain_operands(op, args, kwargs)
+    apart = _left_as_terms(op, args)
+    layouts = [
+        row[0].sbp if id(row[0]) in apart else _common_layout(row, whole) for row in zip(*lists.values(), strict=True)
+    ]
     shards: dict[int, tuple[Tensor, Layout]] = {}
 
     def shard(x: Any, layout: Layout = whole, order: Shape | None = None) -> Any:
         if not isinstance(x, Tensor):
             return x
-        local = shard_of(x, layout := layout if x.ndim else whole, mesh)
+        local = shard_of(x, layout := layout if x.ndim or id(x) in apart else whole, mesh)
         shards[id(x)] = (local := in_memory_order(local, order) if order and x.ndim else local), layout
         return local
 
@@ -64,7 +71,10 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if schema.is_mutable(op):
         if schema.base_name(op).startswith("_amp"):  # A non-finite gradient on any rank must skip the step on all.
             local_args[1].copy_(world.everyone(local_args[1].device).stack(local_args[1]).amax(0))
-        for tensor in written_arguments(op, schema.named_arguments(op, args, kwargs)):
+        changed = written_arguments(op, schema.named_arguments(op, args, kwargs))
+        # Autograd must see the change. Kernels on lists see only the shards, and fused ones tell it nothing.
+        torch.autograd.graph.increment_version(changed)
+        for tensor in changed:
             local, layout = shards[id(tensor)]
             if isinstance(tensor, GlobalTensor):
                 write_back(tensor, local, layout)
@@ -82,6 +92,18 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     ]
 
 
+def _left_as_terms(op: Op, args: Sequence[Any]) -> set[int]:
+    """The ids of the partial sums that `op` only scales, and so need not add up."""
+    by_number = op in (aten._foreach_mul_.Scalar, aten._foreach_div_.Scalar) and 0 < abs(args[1]) < math.inf
+    if by_number or op is aten._foreach_zero_.default:
+        return {id(x) for x in args[0] if isinstance(x, GlobalTensor)}
+    if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        # Finite terms can have a sum that is not. Only their keeper is known to unscale them before it adds them.
+        kept = {id(term) for keeper in keepers for term in keeper.terms()}
+        return {id(x) for x in args[0] if isinstance(x, GlobalTensor) and id(x._local) in kept}
+    return set()
+
+
 def _common_layout(row: Sequence[Tensor], whole: Layout) -> Layout:
     """Where the tensors at one index of the lists meet: as the first global one lies, unless they broadcast."""
     shape = row[0].shape
@@ -95,6 +117,9 @@ def norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None
     mesh = mesh_of(tensors)
     if order <= 0 or not all(x.numel() for x in tensors):  # An empty shard's norm would not be neutral.
         return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+    for x in tensors:
+        if not isinstance(x, GlobalTensor):
+            count_as_whole(x, aten._foreach_norm)
     whole = replicated(mesh.ndim)
     layouts = [reduced(x.sbp) if isinstance(x, GlobalTensor) else whole for x in tensors]
     shards = [shard_of(x, layout, mesh) for x, layout in zip(tensors, layouts, strict=True)]

@@ -15,7 +15,9 @@ from shardplan.core.mesh import Mesh
 from shardplan.core.sbp import SBP, Layout, layout_text, reduced, replicated, summed_on
 from shardplan.core.shards import Shape, check_layout
 from shardplan.core.strides import memory_order
+from shardplan.tensor import loans
 from shardplan.tensor.form import Form, dense_form, form_of
+from shardplan.tensor.plain import count_as_whole
 
 if TYPE_CHECKING:
     from shardplan.tensor.aliasing import Mirror
@@ -99,6 +101,7 @@ class GlobalTensor(Tensor):
     @data.setter
     def data(self, new: Tensor) -> None:
         if not isinstance(new, GlobalTensor):
+            count_as_whole(new, "an assignment to .data")
             layout = self.sbp if new.shape == self.shape else replicated(self.mesh.ndim)
             new = wrap(shard_of(new.detach(), layout, self.mesh), dense_form(new.shape, new, self.mesh, layout))
         _DATA.__set__(self, new)
@@ -215,6 +218,7 @@ def as_global(x: Tensor, mesh: Mesh) -> GlobalTensor:
     """`x`, or if it is plain, the B tensor that it stands for. Differentiable."""
     if isinstance(x, GlobalTensor):
         return x
+    count_as_whole(x, "a global tensor's value or gradient")
     return FromShard.apply(x, form_of(x, mesh, replicated(mesh.ndim)))
 
 
@@ -243,6 +247,8 @@ def _as_gradient(grad: Tensor, leaf: Form, compressed_axes: tuple[int, ...]) -> 
     if isinstance(grad, GlobalTensor) and grad._form is wanted and grad._mirror is None:
         if grad._local.permute(order).is_contiguous():
             return grad
+    if not isinstance(grad, GlobalTensor):
+        count_as_whole(grad, "a global tensor's gradient")
     if grad.is_sparse:
         return grad
     if torch.is_grad_enabled():
@@ -282,7 +288,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: GlobalTensor) -> Tensor:
         ctx.form = x._form
-        return x._local.detach()
+        return loans.lend(x._local)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

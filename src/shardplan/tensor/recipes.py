@@ -27,6 +27,7 @@ from shardplan.ops.pointwise import is_pointwise
 from shardplan.ops.registry import as_sequence, aten, bind
 from shardplan.tensor.form import form_of
 from shardplan.tensor.global_tensor import GlobalTensor, mixed_meshes, wrap
+from shardplan.tensor.plain import count_as_whole
 
 _RECIPES_PER_OP = 1024
 # Only for larger operands is a new split worth more than the collectives that it may cause later.
@@ -196,6 +197,7 @@ def recipe_book(op: Op) -> Lookup:
                 key.append((list, len(item)))
                 item = unpack(item, key)
             elif isinstance(item, Tensor):
+                count_as_whole(item, op)
                 dense = item.layout is torch.strided
                 key.append(
                     (item.shape, item.stride(), item.storage_offset(), item.dtype, item.device) if dense else "sparse"

@@ -1,0 +1,43 @@
+"""Checksums of tensors, by which ranks compare values without sending them."""
+
+from __future__ import annotations
+
+import ctypes
+import zlib
+
+import torch
+from torch import Tensor
+
+from shardplan._torch.subclass import has_values
+
+_ROW = 1021
+"""Words of 8 bytes. A prime, so that these rows don't line up with a tensor's own."""
+_FOLDED_ABOVE = 1 << 16
+
+
+def checksum(x: Tensor) -> int:
+    """A hash of the bits of a plain tensor's entries, in their logical order. It is 0 if there are none to read."""
+    if not has_values(x) or not x.numel():
+        return 0
+    if x.layout != torch.strided:
+        entries = x.detach().to_sparse_coo().coalesce()
+        return checksum(entries.indices()) ^ checksum(entries.values())
+    if not x.is_contiguous() or x.is_conj() or x.is_neg():
+        unexpanded = tuple(slice(None if stride else 1) for stride in x.stride())
+        x = x.detach()[unexpanded].resolve_conj().resolve_neg().contiguous()
+    if not x.is_cpu or x.nbytes > _FOLDED_ABOVE:
+        x = _folded(x.detach()).cpu()
+    return zlib.crc32((ctypes.c_char * x.nbytes).from_address(x.data_ptr()))
+
+
+def _folded(x: Tensor) -> Tensor:
+    """Sums of a contiguous tensor's words by rows and by columns, which run at the speed of memory, on any device.
+
+    A word that changes, or two that change places, change the sum of a row or of a column.
+    """
+    data = x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = len(data) - len(data) % (8 * _ROW)
+    table = data[:whole].view(torch.int64).view(-1, _ROW)
+    return torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), data[whole:]])
