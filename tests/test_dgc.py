@@ -1,7 +1,9 @@
 """Gradient compression against a transcription of its formulas, which simulates all ranks in one process."""
 
 import copy
+import io
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardplan as sp
 from shardplan import B, P, S, dgc
+from shardplan.comm.group import Group
 
 WARM_UP = {"rampup_begin_step": 2, "rampup_step": 4, "sparsity": [0.25, 0.75, 0.9375], "min_numel": 50}
 SLOW_LINK = sp.Machine(matmul_rate=1e6, memory_bandwidth=1e9, op_overhead=1e-9, local_bandwidth=1e4)
@@ -320,3 +323,171 @@ def misuse():
 
 def test_misuse_raises_on_every_rank(ranks):
     ranks(2).run(misuse)
+
+
+def list_in_two_orders():
+    bare = [nn.Parameter(torch.randn(6, 6)) for _ in range(2)]
+    planned = sp.parallelize(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)), torch.randn(4, 6), strategy="zero")
+    torch.manual_seed(rank())
+    seeded_apart = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+    for weights in (bare, *([layer.weight for layer in model] for model in (planned, seeded_apart))):
+        before = [sp.gather(w).clone() for w in weights]
+        with pytest.raises(sp.ShardplanError, match="parameter 0 of rank 0 is parameter 1 of rank 1"):
+            dgc.DGCMomentum(weights[::-1] if rank() else weights, 0.1)
+        assert all(map(torch.equal, map(sp.gather, weights), before))
+        dgc.DGCMomentum(weights, 0.1)
+        assert_bit_identical(weights)
+
+
+def test_parameters_in_another_order_are_refused(ranks):
+    ranks(2).run(list_in_two_orders)
+
+
+def compressed_layer():
+    x, compression = torch.randn(8, 128), dgc.Compression(0.99, 50)
+    settings = {"strategy": "data", "machine": SLOW_LINK, "compression": compression}
+    model = sp.parallelize(nn.Linear(128, 128, bias=False), x, **settings)
+    assert sp.plan_of(model).compressed == {"weight": (0,)}
+    return model, x, dgc.DGCMomentum(model.parameters(), 0.1, sparsity=0.99, min_numel=50)
+
+
+def scale_compressed_gradients():
+    weights = []
+    for way in ("unscaled", "scaled", "unscaled by hand"):
+        torch.manual_seed(0)
+        model, x, optimizer = compressed_layer()
+        scaler = torch.amp.GradScaler("cpu", enabled=way != "unscaled")
+        for _ in range(3):
+            sizes = []
+
+            def exchange(group, outgoing, *args, sizes=sizes, real=Group.exchange):
+                sizes.append(outgoing[1 - rank()].nbytes)
+                return real(group, outgoing, *args)
+
+            with mock.patch.object(Group, "exchange", exchange):
+                scaler.scale(model(x).square().mean()).backward()
+                if way == "unscaled by hand":
+                    scaler.unscale_(optimizer)
+                    torch._foreach_div_([model.weight.grad], 1.0)
+                scaler.step(optimizer)
+                scaler.update()
+                torch._foreach_zero_([model.weight.grad])
+        assert optimizer.bytes_sent == 164 * 8 and sum(sizes) < optimizer.bytes_sent + 256
+        weights.append(sp.gather(model.weight))
+    assert torch.equal(weights[0], weights[1]) and torch.equal(weights[0], weights[2])
+
+
+def test_a_grad_scaler_leaves_gradients_compressed(ranks):
+    ranks(2).run(scale_compressed_gradients)
+
+
+def read_compressed_gradients():
+    model, x, optimizer = compressed_layer()
+    model(x).square().mean().backward()
+    assert model.weight.grad.norm() > 0
+    optimizer.step()
+    assert optimizer.bytes_sent == 164 * 8 + 128 * 128 * 4 and optimizer.compression_ratio < 1
+    optimizer.step()
+    assert optimizer.bytes_sent == 164 * 8
+    for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
+        for foreach in (False, True):
+            with pytest.raises(sp.ShardplanError, match="pass DGCMomentum clip_norm"):
+                clip(model.parameters(), 0.01, foreach=foreach)
+
+
+def test_reading_a_compressed_gradient_is_counted_and_clipping_it_is_refused(ranks):
+    ranks(2).run(read_compressed_gradients)
+
+
+def overflow_on_one_rank(wrapped, clamped):
+    w, scaler = nn.Parameter(torch.zeros(4)), torch.amp.GradScaler("cpu", init_scale=1024)
+    optimizer = dgc.ErrorFeedback(torch.optim.SGD([w], 1.0)) if wrapped else dgc.DGCMomentum([w], 1.0, 0.0)
+    for factor in (math.inf if rank() else 1, 1):
+        optimizer.zero_grad()
+        scaler.scale(w.sum() * factor).backward()
+        if clamped:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_value_([w], 5)
+        scaler.step(optimizer)
+        scaler.update()
+    assert (scaler.get_scale(), w.tolist()) == (512, [-1] * 4)
+
+
+@pytest.mark.parametrize(("wrapped", "clamped"), [(False, False), (True, False), (False, True)])
+def test_an_overflow_on_one_rank_lowers_the_scale_on_all(ranks, wrapped, clamped):
+    ranks(2).run(overflow_on_one_rank, wrapped, clamped)
+
+
+def change_the_wrapped_optimizer():
+    for saved_before_wrapping in (False, True):
+        inner = torch.optim.SGD([w := nn.Parameter(torch.zeros(1))], 1.0)
+        early, optimizer = inner.state_dict(), dgc.ErrorFeedback(inner)
+        take_steps(optimizer, w, torch.ones(1, 1))
+        inner.load_state_dict(early if saved_before_wrapping else inner.state_dict())
+        optimizer.param_groups[0]["lr"] = 0.125
+        take_steps(optimizer, w, torch.ones(1, 1))
+        assert (w.item(), inner.param_groups[0]["steps_taken"]) == (-1.125, 2)
+
+    inner.add_param_group({"params": [late := nn.Parameter(torch.zeros(1))], "lr": 2.0})
+    take_steps(optimizer, late, torch.full((1, 1), float(rank())))
+    assert late.item() == -1
+    twin = copy.deepcopy(optimizer)
+    assert twin.param_groups is twin.optimizer.param_groups is not inner.param_groups
+
+
+def test_a_wrapper_keeps_the_groups_of_the_optimizer_that_it_wraps(ranks):
+    ranks(2).run(change_the_wrapped_optimizer)
+
+
+@pytest.mark.parametrize("step", [0, 15])
+def test_the_update_kernel_takes_tensors_for_numbers(step):
+    numbers = {"lr": 0.125, "momentum": 0.5, "step": step, "rampup_begin_step": 10, "ranks": 2}
+    got, want = torch.randn(3, 5).repeat(2, 1, 1)
+    dgc.dgc_momentum(*got, **{name: torch.tensor([float(x)]) for name, x in numbers.items()}, nesterov=True)
+    dgc.dgc_momentum(*want, **numbers, nesterov=True)
+    assert torch.equal(got, want)
+    with pytest.raises(sp.ShardplanError, match="lr must be a real number"):
+        dgc.dgc_momentum(*got, **{**numbers, "lr": torch.ones(2)})
+
+
+def settings_as_tensors():
+    numbers = {"lr": 0.5, "momentum": 0.5, "weight_decay": 0.25, "clip_norm": 2.0, "sparsity": 0.75, "min_numel": 8}
+    grads, weights = torch.randn(2, 3, 40), [nn.Parameter(torch.ones(40)) for _ in range(2)]
+    for w, settings in zip(weights, (numbers, {k: torch.tensor([x]) for k, x in numbers.items()}), strict=True):
+        take_steps(dgc.DGCMomentum([w], rampup_begin_step=1, **settings), w, grads[rank()])
+    assert torch.equal(*weights)
+
+
+def test_the_optimizer_takes_tensors_for_numbers(ranks):
+    ranks(2).run(settings_as_tensors)
+
+
+def set_half_weights_between_steps():
+    w = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    take_steps(optimizer := dgc.DGCMomentum([w], 2**-10, 0.0), w, torch.ones(1, 2, dtype=torch.bfloat16))
+    w.data[0] = 4
+    take_steps(optimizer, w, torch.ones(3, 2, dtype=torch.bfloat16))
+    assert w.tolist() == [4, 1 - 2**-8]
+
+
+def test_the_master_copy_follows_weights_that_the_script_sets(ranks):
+    ranks(2).run(set_half_weights_between_steps)
+
+
+def load_the_first_ranks_state(wrapped):
+    w, settings = nn.Parameter(torch.zeros(40)), {"sparsity": 0.9, "min_numel": 0}
+    optimizer = dgc.ErrorFeedback(torch.optim.Adam([w]), **settings) if wrapped else dgc.DGCMomentum([w], 1, **settings)
+    take_steps(optimizer, w, torch.randn(2, 2, 40)[rank()])
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    dist.all_gather_object(files := [None, None], file.getvalue())
+    optimizer.load_state_dict(torch.load(io.BytesIO(files[0])))
+    with pytest.raises(sp.ShardplanError, match=r"on rank 1 has loaded the state_dict of another rank.*shardplan.save"):
+        optimizer.step()
+    optimizer.load_state_dict(torch.load(io.BytesIO(files[rank()])))
+    optimizer.step()
+    assert optimizer.param_groups[0]["steps_taken"] == 3
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_another_ranks_residuals_are_refused(ranks, wrapped):
+    ranks(2).run(load_the_first_ranks_state, wrapped)

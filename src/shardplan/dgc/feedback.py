@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ class ErrorFeedback(CompressingOptimizer):
     """
 
     own_state = ("residual",)  # type: ignore[assignment]
+    _groups: list[dict[str, Any]]
 
     def __init__(
         self,
@@ -46,12 +47,36 @@ class ErrorFeedback(CompressingOptimizer):
         schedule = {"rampup_begin_step": rampup_begin_step, "rampup_step": rampup_step, "sparsity": sparsity}
         defaults = {**optimizer.defaults, **schedule, "clip_norm": clip_norm, "min_numel": min_numel}
         super().__init__(list(map(dict, optimizer.param_groups)), defaults)
-        for theirs, checked in zip(optimizer.param_groups, self.param_groups, strict=True):
+        for theirs, checked in zip(optimizer.param_groups, self._groups, strict=True):
             theirs.update(checked)
-        self.param_groups = optimizer.param_groups
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Those of the wrapped optimizer, which replaces them when it loads a state, maybe one without our settings."""
+        if self._joined and self._groups is not self.optimizer.param_groups:
+            for new, old in zip(self.optimizer.param_groups, self._groups, strict=False):
+                new.update({name: setting for name, setting in old.items() if name not in new})
+            self._groups = self.optimizer.param_groups
+        return self._groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._groups = groups
+        if self._joined:
+            self.optimizer.param_groups = groups
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        # Groups that were added to the wrapped optimizer itself.
+        if added := [group for group in self.param_groups if "steps_taken" not in group]:
+            with failing_together("add_param_group"):
+                for group in added:
+                    group.update({**self.defaults, **group})
+                    self._check(group)
+            self._join(added)
+        return super().step(closure)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "optimizer": self.optimizer}
+        return {**super().__getstate__(), "optimizer": self.optimizer, "_groups": self.param_groups}
 
     def _update(self, shares: list[Share], exchange: Exchange) -> None:
         with contextlib.ExitStack() as undo:
@@ -70,6 +95,8 @@ class ErrorFeedback(CompressingOptimizer):
                     send_whole(share, share.grad, exchange, receive)
             exchange.run()
             self.optimizer.step()
+        for share in shares:  # A fused optimizer does not tell autograd.
+            share.changed()
 
     def state_dict(self) -> dict[str, Any]:
         """That of the wrapped optimizer, with the residuals."""
@@ -81,7 +108,6 @@ class ErrorFeedback(CompressingOptimizer):
         theirs = {key: {k: x for k, x in each.items() if k != "residual"} for key, each in state_dict["state"].items()}
         groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
         self.optimizer.load_state_dict({"state": theirs, "param_groups": groups})
-        self.param_groups = self.optimizer.param_groups
         self.state.clear()
         self._take_over(state_dict, self.own_state)
 

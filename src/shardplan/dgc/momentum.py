@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -24,19 +25,22 @@ def dgc_momentum(
     grad: Tensor,
     velocity: Tensor,
     *,
-    lr: float,
-    momentum: float,
-    step: int,
-    rampup_begin_step: int,
-    ranks: int,
+    lr: float | Tensor,
+    momentum: float | Tensor,
+    step: int | Tensor,
+    rampup_begin_step: int | Tensor,
+    ranks: int | Tensor,
     nesterov: bool = False,
 ) -> None:
     """Update `param` and `velocity` in place, from `grad`, the sum of the gradients of `ranks` ranks.
 
     Before `rampup_begin_step` this is momentum SGD on their mean. From then on it is plain SGD, as compression has
-    applied the momentum already.
+    applied the momentum already. Each number may be a tensor of one entry.
     """
-    check_count("ranks", ranks, 1)
+    lr, momentum = _number("lr", lr), _number("momentum", momentum)
+    is_early = _number("step", step) < _number("rampup_begin_step", rampup_begin_step)
+    count = _number("ranks", ranks)
+    check_count("ranks", int(count) if count.is_integer() else count, 1)
     for name, x in (("param", param), ("grad", grad), ("velocity", velocity)):
         if not isinstance(x, Tensor) or x.layout != torch.strided or not x.is_floating_point():
             raise ShardplanError(f"{name} must be a dense tensor of floats. Make a sparse one dense with to_dense().")
@@ -45,11 +49,18 @@ def dgc_momentum(
                 f"{name} is {tuple(x.shape)} on {x.device}, but param is {tuple(param.shape)} on {param.device}. "
                 "Match them."
             )
-    if step < rampup_begin_step:
-        velocity.mul_(momentum).add_(grad, alpha=1 / ranks)
+    if is_early:
+        velocity.mul_(momentum).add_(grad, alpha=1 / count)
         param.add_(velocity, alpha=-lr * (momentum if nesterov else 1))
-    if step >= rampup_begin_step or nesterov:
-        param.add_(grad, alpha=-lr / ranks)
+    if not is_early or nesterov:
+        param.add_(grad, alpha=-lr / count)
+
+
+def _number(name: str, given: Any) -> float:
+    number = given.item() if isinstance(given, Tensor) and given.numel() == 1 else given
+    if not isinstance(number, Real):
+        raise ShardplanError(f"{name} must be a real number, or a tensor that holds one, not {given!r}.")
+    return float(number)
 
 
 class DGCMomentum(CompressingOptimizer):
@@ -91,9 +102,7 @@ class DGCMomentum(CompressingOptimizer):
     def _update(self, shares: list[Share], exchange: Exchange) -> None:
         for share in shares:
             assert share.grad is not None
-            settings, weight = share.settings, share.weight
-            if weight.dtype != share.dtype:
-                weight = share.stored("master", like_weight=True).view(weight.shape)
+            settings, weight = share.settings, share.master()
             decay, lr = float(settings["weight_decay"]) * share.unit, float(settings["lr"]) / share.unit
             update = Update(
                 float(settings["momentum"]), bool(settings["nesterov"]), 1.0, decay, settings["decay"] == "l1"

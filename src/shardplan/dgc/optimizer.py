@@ -10,12 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardplan._torch.scaler import report_overflow
 from shardplan.comm import world
 from shardplan.comm.agreement import digest, failing_together, require_same
 from shardplan.core.checks import check_amount, check_count
 from shardplan.core.compression import check_sparsity, entries_sent
-from shardplan.core.errors import ShardplanError
+from shardplan.core.errors import ShardplanError, ranks_text
+from shardplan.dgc.dense_reads import DenseReads
 from shardplan.dgc.exchange import Exchange, Receiver
+from shardplan.dgc.order import require_same_order
 from shardplan.dgc.shares import Share
 from shardplan.kernels.compress.op import compress
 from shardplan.kernels.compress.reference import Operands, Update
@@ -23,6 +26,8 @@ from shardplan.tensor.global_tensor import GlobalTensor
 
 _SAME = "Every rank must give the optimizer the same parameters and settings, and a scheduler the same numbers."
 _ABSENT, _DENSE = -2, -1
+_HOLDER = "shardplan_holder"
+"""An attribute of a plain residual, which pickling keeps: the rank that held it back, and the number of ranks."""
 
 
 class CompressingOptimizer(torch.optim.Optimizer):
@@ -31,12 +36,13 @@ class CompressingOptimizer(torch.optim.Optimizer):
     own_state = ("momentum_buffer", "residual")
     """Keys of the state that differs between ranks, and of which a checkpoint keeps at least the mean."""
     bytes_sent = 0
-    """What this rank put into the last step's exchange of gradients."""
+    """What this rank put into the last step's exchange of gradients, and into the script's reads of compressed ones."""
     total_bytes_sent = 0
     compression_ratio = 1.0
     """How many times more that would have been without compression."""
     skipped_steps = 0
     """Steps in which some rank had a gradient that was not finite."""
+    _has_foreign_state = False
     # A GradScaler then leaves unscaling and skipping to `step`. Or else a rank might skip alone.
     _step_supports_amp_scaling = True
 
@@ -45,9 +51,12 @@ class CompressingOptimizer(torch.optim.Optimizer):
         with failing_together(type(self).__name__):
             super().__init__(params, {**defaults, "steps_taken": 0})
         self._join(self.param_groups)
+        self._dense_reads = DenseReads(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_joined": True, **state})
+        if "_dense_reads" not in vars(self):
+            self._dense_reads = DenseReads(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not self._joined:
@@ -69,6 +78,8 @@ class CompressingOptimizer(torch.optim.Optimizer):
     def _check(self, group: dict[str, Any]) -> None:
         group["sparsity"] = check_sparsity(group["sparsity"])
         for name, least in (("rampup_begin_step", 0), ("rampup_step", 1), ("min_numel", 0)):
+            if isinstance(group[name], Tensor) and group[name].numel() == 1:
+                group[name] = group[name].item()
             check_count(name, group[name], least)
         if group["clip_norm"] is not None:
             check_amount("clip_norm", group["clip_norm"])
@@ -93,6 +104,7 @@ class CompressingOptimizer(torch.optim.Optimizer):
         parameters = [p for group in groups for p in group["params"]]
         shapes = {f"parameter {i}": (tuple(p.shape), p.dtype, p.device.type) for i, p in enumerate(parameters)}
         require_same({"the optimizer": type(self).__name__, **self._settings(), **shapes}, _SAME)
+        require_same_order(parameters)
         for p in parameters if world.size() > 1 else ():
             if not isinstance(p, GlobalTensor) and not p.is_meta:
                 world.everyone(p.device).broadcast(values := p.data.contiguous(), "a broadcast of the weights")
@@ -108,25 +120,34 @@ class CompressingOptimizer(torch.optim.Optimizer):
             for share in shares:
                 share.grad = share.grad if share.grad is None else share.grad / float(scale)
         exchange, agreed = Exchange(), self._agree(shares)
+        if hasattr(self, "found_inf"):
+            report_overflow(agreed is None)
         if agreed is None:
             self.skipped_steps += 1
         else:
             self._update(agreed, exchange)
             for group in self.param_groups:
                 group["steps_taken"] += 1
-        self.bytes_sent, self.total_bytes_sent = exchange.bytes, self.total_bytes_sent + exchange.bytes
-        self.compression_ratio = exchange.dense_bytes / exchange.bytes if exchange.bytes else 1.0
+        self.bytes_sent = exchange.bytes + self._dense_reads.take_bytes()
+        self.total_bytes_sent += self.bytes_sent
+        self.compression_ratio = exchange.dense_bytes / self.bytes_sent if exchange.bytes else 1.0
         return loss
 
     def _agree(self, shares: list[Share]) -> list[Share] | None:
         """The shares that have a gradient on some rank, or None if one of those is not finite."""
-        finite = all(_is_finite(share.grad) for share in shares if share.grad is not None)
+        # A scaler may have seen an overflow that the script has clamped away since.
+        finite = not getattr(self, "found_inf", False) and all(_is_finite(s.grad) for s in shares if s.grad is not None)
         kinds = [
             _ABSENT if s.grad is None else _DENSE if s.sparse_entries is None else s.sparse_entries for s in shares
         ]
-        rows = require_same(
-            {"the call": "an optimizer's step", **self._settings()}, _SAME, (finite, digest(repr(kinds)), 0)
-        )
+        own = finite, digest(repr(kinds)), self._has_foreign_state
+        rows = require_same({"the call": "an optimizer's step", **self._settings()}, _SAME, own)
+        if foreign := [rank for rank, row in enumerate(rows) if row[2]]:
+            raise ShardplanError(
+                f"The optimizer on {ranks_text(foreign)} has loaded the state_dict of another rank, or of another "
+                "number of ranks. Each rank holds back gradients of its own, which would be lost or applied twice. Use "
+                "shardplan.save and shardplan.load, which keep every rank's; or save and load a file for each rank."
+            )
         if not all(row[0] for row in rows):
             return None
         if len({row[1] for row in rows}) > 1:
@@ -142,16 +163,26 @@ class CompressingOptimizer(torch.optim.Optimizer):
     def _update(self, shares: list[Share], exchange: Exchange) -> None:
         raise NotImplementedError
 
+    def state_dict(self) -> dict[str, Any]:
+        for state in self.state.values():
+            if "residual" in state and not isinstance(state["residual"], GlobalTensor):
+                vars(state["residual"]).setdefault(_HOLDER, (world.rank(), world.size()))
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(dict(state_dict))
+        groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
+        super().load_state_dict({**state_dict, "param_groups": groups})
         self._take_over(state_dict, (*self.own_state, "master"))
 
     def _take_over(self, state_dict: Mapping[str, Any], keys: Sequence[str]) -> None:
         """torch would round the state of a half-precision parameter to the parameter's dtype."""
+        here = world.rank(), world.size()
+        holders = (getattr(each.get("residual"), _HOLDER, here) for each in state_dict["state"].values())
+        self._has_foreign_state = any(holder != here for holder in holders)
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
         for number, p in zip(numbers, (p for group in self.param_groups for p in group["params"]), strict=True):
             for key, x in state_dict["state"].get(number, {}).items():
-                if key in keys:
+                if key in keys and x is not None:
                     self.state[p][key] = x.to(p.device, torch.promote_types(p.dtype, torch.float32))
 
 

@@ -81,6 +81,15 @@ class Share:
             self.state[key] = self.like_parameter(local, layout)
         return local.view(-1)
 
+    def master(self) -> Tensor:
+        """The weight in `dtype`. Where a half-precision one has been changed from outside, its copy follows."""
+        if self.weight.dtype == self.dtype:
+            return self.weight
+        master = self.stored("master", like_weight=True).view(self.weight.shape)
+        if not torch.equal(rounded := master.to(self.weight.dtype), self.weight):
+            master.copy_(torch.where(rounded == self.weight, master, self.weight))
+        return master
+
     def like_parameter(self, local: Tensor, layout: Layout | None = None) -> Tensor:
         if not isinstance(self.parameter, GlobalTensor):
             return local
@@ -95,10 +104,10 @@ class Share:
             norm = torch.linalg.vector_norm(grad, dtype=torch.float64)
         for group in self._splitting:
             norm = torch.linalg.vector_norm(group.stack(norm.double(), "a gradient's norm"))
-        return min(1.0, limit * self.unit / float(norm)) if norm else 1.0
+        return min(1.0, float(limit) * self.unit / float(norm)) if norm else 1.0
 
     def changed(self) -> None:
         """To be called after a change to `weight`."""
         if isinstance(self.parameter, GlobalTensor):
             written(self.parameter)
-            torch.autograd.graph.increment_version(self.parameter)
+        torch.autograd.graph.increment_version(self.parameter)
