@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import shardplan as sp
-from shardplan._torch import autograd, bindings, fake, modules, schema, subclass
+from shardplan._torch import autograd, bindings, engine, fake, modules, schema, subclass
 from shardplan._torch.bindings import is_unwatched
 from shardplan._torch.threads import parallel_region
 from shardplan.ops.calls import mapped
@@ -115,3 +115,24 @@ def test_a_watched_tensor_is_told_from_an_ordinary_one():
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch has another OpenMP runtime")
 def test_the_thread_pool_of_torch_is_found():
     assert parallel_region() is not None
+
+
+def test_a_backward_has_a_number_and_raises_what_its_callback_does():
+    x, numbers = torch.ones((), requires_grad=True), []
+
+    def hook(grad):
+        numbers.append(engine.backward_number())
+        engine.after_backward(lambda: 1 / 0)
+
+    x.register_hook(hook)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            x.clone().backward()
+    assert engine.backward_number() == engine.NO_BACKWARD < numbers[0] < numbers[1]
+
+
+def test_only_real_tensors_have_values():
+    x = torch.ones(2, 2)
+    assert subclass.has_values(x) and subclass.has_values(x.to_sparse())
+    assert not any(map(subclass.has_values, [x.to("meta"), sp.ones(2, mesh=sp.Mesh(1), sbp=sp.B)]))
+    assert torch.vmap(lambda row: row * subclass.has_values(row))(x).sum() == 0
