@@ -101,12 +101,12 @@ def rehearse(
 def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with_hooks: bool) -> Capture:
     graph = obstacle = None
     rehearsal.add_sources([x for _, x in leaves(by_key(*arguments)) if isinstance(x, Tensor)])
-    with stream.restoring(stream.generators_of(rehearsal.device), python=True):
-        with torch.inference_mode(False), torch.enable_grad(), contextlib.closing(rehearsal):
-            try:
-                graph = _graph(rehearsal, *copies(model, arguments, with_hooks))
-            except CantPlan as error:
-                obstacle = f"{error}{where_raised(error)}"
+    same_generators = stream.restoring(stream.generators_of(rehearsal.device), python=True)
+    with same_generators, torch.inference_mode(False), torch.enable_grad(), contextlib.closing(rehearsal):
+        try:
+            graph = _graph(rehearsal, *copies(model, arguments, with_hooks))
+        except CantPlan as error:
+            obstacle = f"{error}{where_raised(error)}"
     return Capture(graph, obstacle, rehearsal.pinned_mesh, rehearsal.library)
 
 

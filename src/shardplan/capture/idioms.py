@@ -20,7 +20,7 @@ from shardplan.capture.invocation import function_name, replaced, tensors_among
 from shardplan.capture.metadata import getter
 from shardplan.capture.obstacle import NeedsValues, NotAnOp, Obstacle
 from shardplan.capture.stand_in import StandIn, exchange
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.tensor.global_tensor import GlobalTensor, gather
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -109,6 +109,16 @@ def _requires_grad(recording: Any, function: Any, args: Args, kwargs: Kwargs) ->
 def _data(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A real tensor's `data` has its own count of writes, which `detach` would not."""
     return recording.record(Tensor.detach, args, kwargs) if recording.is_pending(args[0]) else function(*args)
+
+
+@_for(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
+    recording.run_for_real(set_data, args, kwargs, NotAnOp("assigns to a tensor's data"))
+
+
+def set_data(x: Tensor, new: Tensor) -> None:
+    """A plain tensor can't take over a global one's memory."""
+    x.data = new if isinstance(x, GlobalTensor) else gather(new.detach())
 
 
 @_for(*map(getter, ("grad", "grad_fn", "is_leaf", "retains_grad", "_version", "_base", "output_nr")))

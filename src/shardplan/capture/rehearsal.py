@@ -33,7 +33,7 @@ from shardplan.tensor.global_tensor import GlobalTensor
 
 MOST_NODES = 50_000
 _WHERE = {getter(name): name for name in ("device", "is_meta", "is_cpu", "is_cuda")}
-_WITHOUT_EFFECT = ("__set__", "retain_grad", "backward", "detach_", "data")
+_WITHOUT_EFFECT = ("__set__", "retain_grad", "backward", "detach_", "data", "set_data")
 
 
 class CantPlan(Exception):

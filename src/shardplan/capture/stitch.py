@@ -62,10 +62,7 @@ def stitch(tape: Tape, backward: Backward) -> Stitched:
             arrived.append(builder.add_sum(external.get(value), inner, entry.module))
         if any(each is not None for each in arrived):
             builder.add_backward(entry, values, first_node, arrived)
-    if goal is None:
-        ends = [source.value for source in tape.sources if source.meta.requires_grad]
-    else:
-        ends = [goal]
+    ends = [source.value for source in tape.sources if source.meta.requires_grad] if goal is None else [goal]
     gradients = {builder.value_of[value]: builder.gradient_of[value] for value in ends if value in builder.gradient_of}
 
     named = {source.name: value for source, value in zip(tape.sources, sources, strict=True) if source.name}

@@ -57,7 +57,7 @@ class Writer:
         """The real tensors by their memory, from when one is first written to."""
 
     def release(self) -> None:
-        """Let go of the tensors. Variables refer back to their writer, so this would otherwise wait for the collector."""
+        """Let go of the tensors. Variables refer back to their writer, so they would wait for the collector."""
         self.reals, self.variables, self._memories = {}, [], None
 
     def look_up(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Traced, list[Variable]]:

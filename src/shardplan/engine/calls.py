@@ -14,9 +14,11 @@ from shardplan._torch import modes
 from shardplan.capture.invocation import autocast_state
 from shardplan.comm import world
 from shardplan.comm.agreement import digest, require_same
+from shardplan.comm.checksums import checksum
 from shardplan.core.strides import memory_order
-from shardplan.engine.fingerprints import checksum, set_fingerprint
+from shardplan.engine.fingerprints import set_fingerprint
 from shardplan.engine.leaves import argument_name, by_key, leaves
+from shardplan.engine.replicas import check_replicas_when_due
 from shardplan.tensor import stream
 from shardplan.tensor.global_tensor import GlobalTensor
 
@@ -75,9 +77,11 @@ def agree_on_call(
             if isinstance(x, GlobalTensor):
                 set_fingerprint(x, digest(argument_name(path)))
             elif isinstance(x, Tensor):
-                set_fingerprint(x, number := checksum(x))
+                set_fingerprint(x, number := checksum(modes.unwrapped(x)))
                 facts[f"the values of {argument_name(path)}"] = f"checksum {number:08x}"
             elif isinstance(x, np.ndarray) and not x.dtype.hasobject:
                 facts[f"the values of {argument_name(path)}"] = f"checksum {zlib.crc32(x.tobytes()):08x}"
         own = stream.state_digests(stream.generators_of(device), python=True)
-        return require_same({**facts, **state}, remedy, own, lambda: {**facts, **module_facts(module)})
+        digests = require_same({**facts, **state}, remedy, own, lambda: {**facts, **module_facts(module)})
+        check_replicas_when_due(module)
+    return digests

@@ -184,7 +184,6 @@ class Template:
         half = self._half(stitched, which, lowering, backward_program(lowering, at_hand))
         registers = [lowering.inputs[value] for value in stitched.sources]
         half.renamed = dict(zip(registers, self.forward.source_registers, strict=True))
-        half.needs_sources += [at for at, each in enumerate(registers) if each in half.program.inputs] * from_inputs
         return half
 
     def _half(self, stitched: stitch.Stitched, which: stitch.Backward, lowering: Lowering, program: Any) -> Backward:

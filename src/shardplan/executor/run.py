@@ -29,6 +29,7 @@ from shardplan.executor.step import Backward, Forward, Held
 from shardplan.executor.twice import Twice
 from shardplan.tensor.form import Form, dense_form
 from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.tensor.plain import count_as_whole
 
 _numbers = itertools.count(1)
 
@@ -149,6 +150,9 @@ class _Run:
             raise ShardplanError(
                 "This call's backward has run already, and freed what it saved. Pass retain_graph=True the first time."
             )
+        for position, grad in tangents.items():
+            if not isinstance(grad, GlobalTensor):
+                count_as_whole(grad, f"the gradient of the model's output {position}")
         text = f"a backward from output(s) {sorted(which.starts)} of the model's forward number {self.number}"
         facts = {"the call": text, "the activations that have hooks": (sorted(which.stops), which.wanted)}
         require_same(facts, "Every rank must run each backward, from the same outputs and with the same hooks.")

@@ -90,6 +90,7 @@ class Forward(_Half):
     ) -> None:
         """`sources` are the values of the tensors that it is given. An output without an order is not handed over."""
         super().__init__(graph, lowering, phases.forward, mesh)
+        self.sources = sources
         self.source_registers = [lowering.inputs[value] for value in sources]
         read = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
         for at, value in enumerate(sources):
@@ -111,7 +112,7 @@ class Forward(_Half):
         self.inputs = phases.inputs
 
     def __call__(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> tuple[dict[int, Tensor], Held, Held]:
-        """The outputs by position; the inputs, from which any backward can be computed; and what the planned one needs."""
+        """The outputs by position; the inputs, which serve any backward; and what the planned one needs."""
         inputs: Held = {register: port.shard(tensors[at]) for at, (register, port) in self._takes.items()}
         inputs |= {**self._constants, KEYS: keys}
         results = run_program(self.program, self._kernels, [inputs[register] for register in self.program.inputs])
@@ -138,7 +139,10 @@ class Backward(_Half):
         for (value, layout), is_shared in zip(lowering.gradient_layouts.items(), shared, strict=True):
             self._gives[ends[value]] = self._port(value, layout, plain=ends[value] in plain, shared=is_shared)
         needed = {forward.owner.get(register, register) for register in program.inputs}
-        self.needs_sources = [at for at, register in enumerate(forward.source_registers) if register in needed]
+        values = {
+            register[0] for register in needed if isinstance(register, tuple)
+        }  # In any layout, as in one process.
+        self.needs_sources = [at for at, value in enumerate(forward.sources) if value in values]
         self.needs_outputs = [at for at, memory in forward.output_memories.items() if memory in needed]
         self.renamed: Mapping[Register, Register] = {}
         """For inputs that have another register in the forward."""

@@ -49,7 +49,7 @@ class Program:
         """For each register that is no view, the last instruction that needs its memory."""
         self.overwrites: set[int] = set()
         self.steps: list[tuple[int, list[int], int | None, list[int], list[int]]] = []
-        """The action's number, the slots that it reads, its only result's, all its results', and those that it frees."""
+        """The action's number, and the slots that it reads, of its only result, of all, and that it frees."""
         numbers: dict[Action, int] = {}
         for time, instruction in enumerate(instructions):
             action = instruction.action

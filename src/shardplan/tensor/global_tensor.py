@@ -18,9 +18,11 @@ from shardplan.core.mesh import Mesh
 from shardplan.core.sbp import SBP, B, Layout, layout_text, reduced, replicated, summed_on
 from shardplan.core.shards import Shape, check_layout
 from shardplan.core.strides import memory_order
+from shardplan.tensor import loans
 from shardplan.tensor.form import Form, dense_form, form_of
 from shardplan.tensor.meshes import MeshChange, common_mesh
 from shardplan.tensor.overrides import overridable
+from shardplan.tensor.plain import count_as_whole
 
 if TYPE_CHECKING:
     from shardplan.tensor.aliasing import Mirror
@@ -116,6 +118,7 @@ class GlobalTensor(Tensor):
         if not isinstance(new, GlobalTensor):
             from shardplan.tensor.adoption import adopted
 
+            count_as_whole(new, "an assignment to .data")
             new = adopted(new, self)
         _DATA.__set__(self, new)
         share_memory(new, self)
@@ -247,6 +250,7 @@ def as_global(x: Tensor, mesh: Mesh) -> GlobalTensor:
     """`x` on `mesh`. A plain tensor stands for a B one. Differentiable."""
     if isinstance(x, GlobalTensor):
         return x if x.mesh == mesh else _ToMesh.apply(x, mesh)
+    count_as_whole(x, "a global tensor's value or gradient")
     return FromShard.apply(x, form_of(x, mesh, replicated(mesh.ndim)))
 
 
@@ -276,6 +280,8 @@ def _as_gradient(grad: Tensor, leaf: Form, compressed_axes: tuple[int, ...]) -> 
     if isinstance(grad, GlobalTensor) and grad._form is wanted and grad._mirror is None:
         if grad._local.permute(order).is_contiguous():
             return grad
+    if not isinstance(grad, GlobalTensor):
+        count_as_whole(grad, "a global tensor's gradient")
     if grad.is_sparse:
         return grad
     if torch.is_grad_enabled():
@@ -327,7 +333,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: GlobalTensor) -> Tensor:
         ctx.form = x._form
-        return x._local.detach()
+        return loans.lend(x._local)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
