@@ -15,7 +15,6 @@ from support.compare import (
     each_strategy,
     pair,
     rank,
-    warns_on_the_first_rank,
 )
 from torch import nn
 
@@ -235,15 +234,14 @@ def branch_on_values():
     counts, x = (0, 3, 1, 2), torch.randn(6, 4)
     own = mine(x, counts)
     parallel, plain = pair(Branching(4, 4), own, inputs="local", strategy="data", mesh=sp.Mesh((2, 2)))
-    with warns_on_the_first_rank("op by op"):
-        y = parallel(own)
+    y = parallel(own)
     assert_near(y.detach(), mine(plain(x), counts).detach())
     y.square().mean().backward()
     plain(x).square().mean().backward()
     assert_same_gradients(parallel, plain)
 
 
-def test_own_rows_of_a_model_that_runs_op_by_op_on_two_axes(ranks):
+def test_own_rows_of_a_model_that_branches_on_values_on_two_axes(ranks):
     ranks(4).run(branch_on_values)
 
 

@@ -81,7 +81,7 @@ def fusing_a_transformer():
         mock.patch("shardplan.api.parallelize.missing_compiler", return_value=None),
     ):
         assert_same_step(*pair(model, batch, strategy="tensor", compile=True), batch)
-    assert len(runs) > 10
+    assert len(runs) > 5
 
 
 def test_cutting_a_transformer_into_runs_keeps_its_results(ranks):

@@ -208,7 +208,9 @@ def nested(w, scope):
 def checkpointed(w, scope):
     reentrant = w.chance(0.3)
     w.reentrant |= reentrant
-    block = w.block(scope, {**PURE, batch_norm: 1, counted: 1, custom_function: 1})
+    outside = list(w.modules)
+    block = w.block(scope, {**PURE, batch_norm: 1, custom_function: 1})
+    w.modules[:] = outside  # A plan recomputes without running Python again, so a hook here would count fewer calls.
     return [f"h = checkpoint({block}, h, use_reentrant={reentrant})"]
 
 

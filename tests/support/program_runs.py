@@ -32,6 +32,7 @@ class PlainRun:
         linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook is firing|None of the inputs have requires_grad")
+            warnings.filterwarnings("ignore", ".* is in a checkpoint of a model that updates buffers")
             exec(compile(source, path, "exec"), {"__name__": "program", "run": self})
         return self.notes
 

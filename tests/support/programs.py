@@ -221,10 +221,11 @@ class _ScriptWriter(ModelWriter):
             return f"{out} * {self.factor()}" if kind == "scalar" else f"{out}.sin().sum() / 4"
         sums_and_means = [
             f"{out}.square().mean()",
-            f"({out} * y).sum() * 0.125",
+            f"({out} * (y / 8)).sum()",
             f"F.mse_loss({out}, y)",
             f"F.cross_entropy({out}, labels)",
-            f'F.cross_entropy({out}, labels, reduction="sum") * 0.25',
+            f'F.cross_entropy({out}, labels, reduction="sum")',
+            f"F.cross_entropy({out}, labels) / 4",
         ]
         others = [
             f'F.cross_entropy({out}, labels, reduction="sum") * (1 / len(labels))',

@@ -49,19 +49,9 @@ def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 
 
-def backward_number() -> int:
-    """Inside a backward: a number that no other backward has. Outside, −1."""
-    return torch._C._current_graph_task_id()
-
-
 def will_run(node: Any) -> bool:
     """Inside a backward: whether it reaches `node`."""
     return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Inside a backward: run `callback` when it has ended."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_held_by_torch(tensor: torch.Tensor) -> bool:

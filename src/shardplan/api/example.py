@@ -36,6 +36,7 @@ class Capture(NamedTuple):
     mesh: Mesh | None
     """The one on which the forward sets layouts by hand."""
     library: Library
+    checkpoint_writes: bool
 
 
 def arguments_of(example: Any) -> Arguments:
@@ -107,7 +108,8 @@ def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with
             graph = _graph(rehearsal, *copies(model, arguments, with_hooks))
         except CantPlan as error:
             obstacle = f"{error}{where_raised(error)}"
-    return Capture(graph, obstacle, rehearsal.pinned_mesh, rehearsal.library)
+        writes = rehearsal.writer.checkpoint_writes
+    return Capture(graph, obstacle, rehearsal.pinned_mesh, rehearsal.library, writes)
 
 
 def _graph(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments) -> Graph:

@@ -127,7 +127,8 @@ def parallelize(
         shard_model(model, chosen, device)
         if device.type == "cpu" and 0 < chosen.peak_memory <= _ROOMY * (machine.memory or 0):
             buffers.keep_freed_memory()
-        ParallelModel(Setup(chosen, device, padding, compiled, config.ignore_pins), captured.library).install(model)
+        setup = Setup(chosen, device, padding, compiled, config.ignore_pins)
+        ParallelModel(setup, captured.library, captured.checkpoint_writes).install(model)
         prefer_fused_optimizers()
         if hasattr(type(model), "save_pretrained"):
             vars(model)["save_pretrained"] = WeakMethod(model, save_pretrained)

@@ -144,7 +144,8 @@ def _about_tensors(recording: Any, function: Any, args: Args, kwargs: Kwargs) ->
 def _apply_function(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Its backward is Python, which must run when the gradient arrives."""
     cls, *given = args
-    if cls is CheckpointFunction and torch.is_grad_enabled() and not recording.stopped:
+    is_checkpoint = cls is CheckpointFunction and torch.is_grad_enabled()
+    if is_checkpoint and not recording.stopped and recording.plans_checkpoints():
         run, _, *arguments = given
         if any(recording.call(getter("requires_grad"), x) for x in arguments if isinstance(x, Tensor)):
             with recording.checkpointing():

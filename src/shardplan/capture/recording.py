@@ -69,6 +69,10 @@ class Recording(TorchFunctionMode):
         """Whether a layout on `mesh` can be part of the graph."""
         return mesh == self.mesh and not self.stopped
 
+    def plans_checkpoints(self) -> bool:
+        """Whether the plan recomputes what is under `torch.utils.checkpoint`, without running its Python again."""
+        return True
+
     def is_alike_on_all_ranks(self, x: Tensor) -> bool:
         """Whether that is known, or is checked when the tape is run."""
         raise NotImplementedError
@@ -154,6 +158,8 @@ class Recording(TorchFunctionMode):
                 raise Obstacle("runs under hooks for saved tensors")
             return None
         if self._checkpoint() is not pack:
+            if not self.plans_checkpoints():
+                raise Obstacle("is in a checkpoint of a model that updates buffers, as its recomputation does again")
             self._checkpoint, self._regions = weakref.ref(pack), self._regions + 1
         return self._regions
 

@@ -52,6 +52,8 @@ class Writer:
         """The random keys, with their numbers."""
         self.module = ""
         self.region: int | None = None
+        self.checkpoint_writes = False
+        """Whether a call in a region has written to a buffer."""
         self._count = 0
         self._memories: dict[Hashable, list[RealVariable]] | None = None
         """The real tensors by their memory, from when one is first written to."""
@@ -214,6 +216,7 @@ class Writer:
         for root in roots.values():
             if isinstance(root, RealVariable):
                 self._check_memory_is_its_own(root)
+                self.checkpoint_writes |= self.region is not None and not root.meta.requires_grad
         trained = traced.invocation.settings.grad and {r.written for r in traced.results if r.meta.requires_grad}
         if chains := {slot: chain for slot in roots if (chain := operands[slot].chain())}:
             operands = [roots.get(slot, variable) for slot, variable in enumerate(operands)]

@@ -8,7 +8,7 @@ its own announcement until the others have caught up. All ranks hear all announc
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -54,12 +54,27 @@ def refuse(what: str) -> NoReturn:
     raise AssertionError("A refusal ends a meeting with an error.")
 
 
-def enter_model(used: Sequence[bool], wholes: Sequence[Tensor]) -> None:
-    """Check that all ranks use the same outputs, and have the same gradients for those that all hold whole."""
-    place = "an op on the model's own loss"
-    constants = frozenset(Constant(place, (0, index), value_text(grad)) for index, grad in enumerate(wholes))
-    name = f"the model's output(s) {[index for index, each in enumerate(used) if each]}"
-    _meet(_Stop(name, tuple(range(world.size())), constants))
+def enter_model(position: int | None, whole: Tensor | None) -> None:
+    """Check that all ranks use this output, and have the same gradient for it if all hold it whole."""
+    constants = [] if whole is None else [Constant("an op on the model's own loss", (0, 0), value_text(whole))]
+    _meet(_Stop(f"the model's output {position}", tuple(range(world.size())), frozenset(constants)))
+
+
+def check_is_last(rows: Tensor) -> None:
+    """Before a script looks at the gradient of its rows of an output, which lacks what later layers send the whole."""
+    cut: Any = rows.grad_fn
+    nodes = getattr(cut, "model_outputs", ())
+    own = nodes[cut.position] if nodes else None
+    seen, waiting = set(), [node for node in nodes if node is not own]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    if own in seen:
+        raise ShardplanError(
+            'Under inputs="local" an output holds only this rank\'s rows. Later layers use this one, and their '
+            f"gradient does not pass those rows, so it can't be hooked, retained or asked for. {USE_JOIN}"
+        )
 
 
 def through_reduction(

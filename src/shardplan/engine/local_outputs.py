@@ -34,9 +34,8 @@ def own_rows(returned: Any, counts: Counts | None, repeats: bool = False) -> Any
             cut = _cut_of(x, counts, repeats)
             if cut is not None or (x.requires_grad and not isinstance(x, GlobalTensor)):
                 outputs[id(x)], cuts[id(x)] = x, cut
-    if not outputs:
-        return returned
-    results = dict(zip(outputs, _Cut.apply(list(cuts.values()), *outputs.values()), strict=True))
+    nodes = [x.grad_fn for x in outputs.values()]
+    results = {key: _Cut.apply(x, cuts[key], at, nodes) for at, (key, x) in enumerate(outputs.items())}
     if torch.is_grad_enabled() and len(counts) > 1:
         results.update({key: tracked(results[key], Rows(cut)) for key, cut in cuts.items() if cut is not None})
     return with_leaves(lambda _, x: results.get(id(x), x), returned)
@@ -62,26 +61,23 @@ def _rows_of(x: Tensor, counts: Counts) -> Tensor:
 
 
 class _Cut(torch.autograd.Function):
-    """Outputs without a cut, such as the model's loss, pass whole, so that ranks can compare their gradients."""
+    """An output without a cut, such as the model's loss, passes whole, so that ranks can compare its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, cuts: list[Counts | None], *outputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.cuts, ctx.meshes = cuts, [x.mesh if isinstance(x, GlobalTensor) else None for x in outputs]
+    def forward(ctx: Any, x: Tensor, cut: Counts | None, position: int, outputs: list[Any]) -> Tensor:
+        ctx.cut, ctx.position, ctx.mesh = cut, position, x.mesh if isinstance(x, GlobalTensor) else None
+        ctx.model_outputs = outputs
+        """The autograd node of each of the call's outputs."""
         ctx.set_materialize_grads(False)
-        results = [x.clone() if cut is None else _rows_of(x, cut) for x, cut in zip(outputs, cuts, strict=True)]
-        ctx.mark_non_differentiable(*(new for new, old in zip(results, outputs, strict=True) if not old.requires_grad))
-        return tuple(results)
+        return x.clone() if cut is None else _rows_of(x, cut)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
         if torch.is_grad_enabled():
             local_backward.refuse("a backward with create_graph=True")
-        wholes = [gather(grad) for grad, cut in zip(grads, ctx.cuts, strict=True) if grad is not None and cut is None]
-        local_backward.enter_model([grad is not None for grad in grads], wholes)
-        results = []
-        for grad, cut, mesh in zip(grads, ctx.cuts, ctx.meshes, strict=True):
-            if grad is not None and cut is not None:
-                grad = from_rows(grad, cut, mesh or Mesh(world.size()))
-                grad = grad if mesh else gather(grad)
-            results.append(grad)
-        return None, *results
+        whole = gather(grad) if grad is not None and ctx.cut is None else None
+        local_backward.enter_model(ctx.position if grad is not None else None, whole)
+        if grad is not None and ctx.cut is not None:
+            grad = from_rows(grad, ctx.cut, ctx.mesh or Mesh(world.size()))
+            grad = grad if ctx.mesh else gather(grad)
+        return grad, None, None, None

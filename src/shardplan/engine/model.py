@@ -15,7 +15,8 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
 
-from shardplan._torch import autograd, modes, modules
+from shardplan._torch import modes, modules
+from shardplan._torch.engine import NO_BACKWARD, backward_number
 from shardplan.capture.modules import ModuleCall
 from shardplan.capture.stand_in import thread
 from shardplan.capture.writer import Library
@@ -64,9 +65,10 @@ class Setup(NamedTuple):
 class ParallelModel:
     """It refers to the model weakly, so that a model is freed when it is dropped."""
 
-    def __init__(self, setup: Setup, library: Library) -> None:
+    def __init__(self, setup: Setup, library: Library, checkpoint_writes: bool) -> None:
         plan = setup.plan
         self.setup, self.plan, self.library, self.ignore_pins = setup, plan, library, setup.ignore_pins
+        self.checkpoint_writes = checkpoint_writes
         self.observers = Observers(setup.device)
         self.steps = Steps(plan, setup.device, self.observers.in_backward)
         self.alignments: Any = LRUCache(16)
@@ -92,7 +94,7 @@ class ParallelModel:
             _Call(module, name, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModel:
-        twin = memo[id(self)] = ParallelModel(self.setup, dict(self.library))
+        twin = memo[id(self)] = ParallelModel(self.setup, dict(self.library), self.checkpoint_writes)
         alive = [(name, module) for name, each in self._modules if (module := each()) is not None]
         twin._take_over([(name, copy.deepcopy(module, memo)) for name, module in alive])
         return twin
@@ -219,7 +221,7 @@ class _Call(ModuleCall):
             self.was_recorded = False
         elif self.name and not any(isinstance(p, GlobalTensor) for p in self.module().parameters()):
             pass
-        elif self.was_recorded or autograd.backward_number() < 0:
+        elif self.was_recorded or backward_number() == NO_BACKWARD:
             return self.parallel.call(self, function, args, kwargs)
         with _in_call() if not self.was_recorded else contextlib.nullcontext():
             return function(*args, **kwargs)

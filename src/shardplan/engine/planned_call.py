@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -44,6 +45,8 @@ class Engine(Protocol):
     observers: Observers
     alignments: dict[tuple[int, ...], Alignment]
     ignore_pins: bool
+    checkpoint_writes: bool
+    """Whether the model has been seen to write to a buffer under `torch.utils.checkpoint`."""
     calls_to_compile: int
     """For how many more calls new steps are compiled."""
 
@@ -63,6 +66,14 @@ class PlannedCall(Recording):
 
     def new_writer(self) -> Writer:
         return Writer(self.library, self.mesh, self._engine.name_of)
+
+    def plans_checkpoints(self) -> bool:
+        return not self._checkpoints_may_write
+
+    @cached_property
+    def _checkpoints_may_write(self) -> bool:
+        norms = (each for each in self._model.modules() if getattr(each, "track_running_stats", False))
+        return self._engine.checkpoint_writes or any(each.training for each in norms)
 
     def is_alike_on_all_ranks(self, x: Tensor) -> bool:
         return type(x) is StandIn or isinstance(x, GlobalTensor) or id(x) in self._arguments
@@ -94,6 +105,7 @@ class PlannedCall(Recording):
         """Without a reason `why` the tape ends here, the call does."""
         writer = self.take_writer()
         self._has_failed = True
+        self._engine.checkpoint_writes |= writer.checkpoint_writes
         try:
             with self._plainly(writer):
                 closing = Closing(writer)
@@ -199,7 +211,7 @@ class PlannedCall(Recording):
             "the state of torch's generator": hash(tuple(keys)),
             "the tensors that the forward keeps": tape.outputs,
         }
-        require_same(facts, _SAME_OPS, details=lambda: module_facts(self._model))
+        require_same(module_facts(self._model) | facts, _SAME_OPS)
         raise ShardplanError(f"Ranks disagree on the order of the ops that the model runs. {_SAME_OPS}")
 
     def run_for_real(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], why: Obstacle) -> Any:
@@ -208,7 +220,8 @@ class PlannedCall(Recording):
         reason = str(why) if named else f"calls {name}, which {why}"
         self.run_tape(reason)
         # A checkpoint would run all its Python again in the backward, and expect the same tensors to be saved.
-        with self.as_current(None), modes.without_saved_tensor_hooks(only=modes.is_checkpoints):
+        planned = modes.without_saved_tensor_hooks(lambda pack: modes.is_checkpoints(pack) and self.plans_checkpoints())
+        with self.as_current(None), planned:
             returned = function(*args, **kwargs)
         operands = [_inside(x) for x in tensors_among((args, dict(kwargs)))]
         operands = [x for x in operands if isinstance(x, GlobalTensor)]

@@ -28,6 +28,7 @@ Claim = Rows | Total | str
 
 _UNSEEN = "a custom autograd Function, or a write in place"
 _AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad", "retains_grad"}
+_WATCHING = {"register_hook", "retain_grad"}
 _AS_PLAIN = {"repr", "format", "reduce_ex", "deepcopy"}
 _SHAPE_ONLY = {f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
 _SHAPE_ONLY |= {f"new_{name}" for name in ("empty", "zeros", "ones", "full", "tensor")}
@@ -107,6 +108,10 @@ def _call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], caller:
         return function(args[0].detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
     if name in _AUTOGRAD:
         args, kwargs = with_leaves(_real, (args, kwargs))
+        watched = args[1:2] if function is torch.autograd.grad else args[:1] * (name in _WATCHING)
+        for _, x in leaves((watched, kwargs.get("inputs"))):
+            if isinstance(x, Tensor):
+                local_backward.check_is_last(x)
         return function(*args, **kwargs)
     if name in _SHAPE_ONLY or (name in _SHAPE_OF_OTHER and not isinstance(args[0], OwnRows)):
         return function(*args, **kwargs)

@@ -15,8 +15,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from shardplan._torch import autograd, modes
+from shardplan._torch.engine import after_backward, backward_number
 from shardplan.capture import stitch
 from shardplan.capture.links import Links
 from shardplan.capture.tape import Tape
@@ -66,7 +68,7 @@ def run_segment(
         for position in range(len(step.tape.outputs)):
             deliver(position, outputs.pop(position, None))
         return
-    run = _Run(step, tensors, keys, inputs, saved, outputs)
+    run = _Run(step, tensors, keys, inputs, saved)
     tokens = [
         modes.apply_unseen(_Sources, run, number, *[tensors[at] for at in group])
         for number, group in enumerate(links.groups)
@@ -76,9 +78,19 @@ def run_segment(
         x = outputs.pop(position, None)
         if position in links.parents:
             edges = [*(held[at] for at in links.parents[position]), *(tokens[g] for g in links.parent_groups[position])]
-            x = modes.apply_unseen(_Output, run, position, [x], *edges) if edges else x
+            with saved_tensors_hooks(_without_data, _blank):
+                x = modes.apply_unseen(_Output, run, position, [x], *edges) if edges else x
         held.append(deliver(position, x))
-        run.note_form(position, held[-1])
+        run.note_output(position, held[-1])
+
+
+def _without_data(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.dtype, x.device
+
+
+def _blank(saved: tuple[Any, ...]) -> Tensor:
+    shape, dtype, device = saved
+    return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
 class _Sources(torch.autograd.Function):
@@ -98,6 +110,8 @@ class _Output(torch.autograd.Function):
     def forward(ctx: Any, run: _Run, position: int, output: list[Tensor], *edges: Tensor) -> Tensor:
         ctx.run, ctx.position, ctx.edges = run, position, len(edges)
         ctx.set_materialize_grads(False)
+        # Only their places in the graph are kept, for `_Run._points`. A reference to a tensor would make a cycle.
+        ctx.save_for_backward(output[0], *edges[: len(run.step.links.parents[position])])
         run.nodes[position] = weakref.ref(ctx)
         return output[0]
 
@@ -115,33 +129,34 @@ class _Run:
         keys: Sequence[int],
         inputs: Held,
         saved: Held,
-        outputs: Mapping[int, Tensor],
     ) -> None:
         self.step, self.number = step, next(_numbers)
         self.nodes: dict[int, weakref.ref[Any]] = {}
         self.forms: dict[int, Form] = {}
-        self._tensors, self._keys = tensors, keys
+        self._tensors = [x if x.requires_grad else x.detach() for x in tensors]  # Their `data` may be replaced.
+        self._keys = keys
         self._inputs: Held | None = inputs
         self._saved: Held | None = saved
         self._versions = list(map(autograd.version, tensors))
-        self._outputs = {at: outputs[at].detach() for at in step.forward.saved_outputs}
+        self._outputs: dict[int, Tensor] = {}
         """Those whose memory a backward may read. They show whether it has been written to."""
         self._spent: set[int] = set()
         """The outputs that a backward has passed without `retain_graph`."""
         self._flows: dict[int, _Flow] = {}
-        self._twice: Twice | None = None
 
-    def note_form(self, position: int, x: Tensor) -> None:
+    def note_output(self, position: int, x: Tensor) -> None:
+        if position in self.step.forward.saved_outputs and self.step.tape.outputs[position].target is None:
+            self._outputs[position] = x.detach()
         if position in self.step.links.children:
             mesh, meta = self.step.mesh, self.step.tape.outputs[position].meta
             layout = reduced(x.sbp) if isinstance(x, GlobalTensor) else replicated(mesh.ndim)
             self.forms[position] = dense_form(meta.spec.shape, x, mesh, layout, meta.order)
 
     def flow(self) -> _Flow:
-        number = autograd.backward_number()
+        number = backward_number()
         if number not in self._flows:
             self._flows[number] = _Flow(weakref.proxy(self))
-            autograd.after_backward(lambda: self._flows.pop(number).end())
+            after_backward(lambda: self._flows.pop(number).end())
         return self._flows[number]
 
     def gradients(self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool) -> dict[int, Tensor]:
@@ -159,7 +174,9 @@ class _Run:
         twice = torch.is_grad_enabled()
         with self.step.in_backward(op_by_op=twice), modes.unwatched():
             if twice:
-                return self._differentiable().gradients(which, tangents)
+                flow = self.flow()
+                flow.twice = flow.twice or self._differentiable()
+                return flow.twice.gradients(which, tangents)
             backward = self.step.backward(which, from_inputs=self._saved is None)
             self._check(backward.needs_sources, backward.needs_outputs)
             held = self._inputs | (self._saved or {})
@@ -169,9 +186,15 @@ class _Run:
 
     def _differentiable(self) -> Twice:
         self._check(range(len(self._tensors)), ())
-        if self._twice is None:
-            self._twice = Twice(self.step.tape, self._tensors, self.step.draws(self._tensors, self._keys))
-        return self._twice
+        return Twice(self.step.tape, self._tensors, self._points(), self.step.draws(self._tensors, self._keys))
+
+    def _points(self) -> dict[int, Tensor]:
+        """For each output that is still part of autograd's graph, a tensor without data in its place."""
+        points = {}
+        for position, each in self.nodes.items():
+            if (node := each()) is not None and position not in self._spent:
+                points.update(zip([position, *self.step.links.parents[position]], node.saved_tensors, strict=True))
+        return points
 
     def _check(self, sources: Sequence[int], outputs: Sequence[int]) -> None:
         changed = [at for at in sources if autograd.version(self._tensors[at]) != self._versions[at]]
@@ -186,7 +209,7 @@ class _Run:
     def _free(self, starts: frozenset[int]) -> None:
         """Outputs that this backward does not pass may still have their own, which then starts from the inputs."""
         self._spent |= self.step.links.reached_from(starts)
-        self._saved, self._outputs, self._twice = None, {}, None
+        self._saved, self._outputs = None, {}
         if self._spent.issuperset(self.step.links.points):
             self._inputs, self._tensors = None, []
 
@@ -203,6 +226,7 @@ class _Flow:
         """The outputs that a gradient flows to from later ones."""
         self._debts: dict[int, Debt] = {}
         self._gradients: dict[int, Tensor] | None = None
+        self.twice: Twice | None = None
 
     def arrive(self, position: int, grad: Tensor | None) -> list[Tensor | None]:
         """Take an output's gradient, which has passed its hooks. Gives what to send to each of its parents."""

@@ -39,7 +39,8 @@ class Port(NamedTuple):
     """Whether something else holds a result's memory too."""
 
     def shard(self, x: Tensor) -> Tensor:
-        return in_memory_order(shard_of(x, self.layout, self.mesh), self.order)
+        local = in_memory_order(shard_of(x, self.layout, self.mesh), self.order)
+        return local.detach() if local is x else local  # A script may replace its `data` before the backward.
 
     def tensor(self, local: Tensor) -> Tensor:
         local = in_memory_order(local.clone() if self.shared else local, self.order)
@@ -108,7 +109,7 @@ class Forward(_Half):
             if not port.shared
         }
         saved_memories = {self.owner.get(register, register) for register in self.saved}
-        self.saved_outputs = [at for at, memory in self.output_memories.items() if memory in saved_memories]
+        self.saved_outputs = {at for at, memory in self.output_memories.items() if memory in saved_memories}
         self.inputs = phases.inputs
 
     def __call__(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> tuple[dict[int, Tensor], Held, Held]:
@@ -139,9 +140,7 @@ class Backward(_Half):
         for (value, layout), is_shared in zip(lowering.gradient_layouts.items(), shared, strict=True):
             self._gives[ends[value]] = self._port(value, layout, plain=ends[value] in plain, shared=is_shared)
         needed = {forward.owner.get(register, register) for register in program.inputs}
-        values = {
-            register[0] for register in needed if isinstance(register, tuple)
-        }  # In any layout, as in one process.
+        values = {register[0] for register in needed if isinstance(register, tuple)}  # In any layout.
         self.needs_sources = [at for at, value in enumerate(forward.sources) if value in values]
         self.needs_outputs = [at for at, memory in forward.output_memories.items() if memory in needed]
         self.renamed: Mapping[Register, Register] = {}

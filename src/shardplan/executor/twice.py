@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,23 +19,67 @@ from shardplan.ops.registry import as_sequence, aten
 Draws = Mapping[tuple[int, int], Sequence[Tensor]]
 
 
+class _Flag:
+    is_set = False
+
+
+class _Diversion:
+    """In a later backward, what reaches an output's second copy must go to the first, and pass the hooks there."""
+
+    def __init__(self, own_backward: _Flag) -> None:
+        self._own_backward = own_backward
+        self.taken: Tensor | None = None
+
+    def take(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None or self._own_backward.is_set:
+            return None
+        self.taken = grad
+        return torch.zeros_like(grad)
+
+
+class _Divert(torch.autograd.Function):
+    """On an operand of the call that makes the copy, so that its backward comes after the copy's."""
+
+    @staticmethod
+    def forward(ctx: Any, diversion: _Diversion, operand: Tensor, point: Tensor) -> Tensor:
+        ctx.diversion = diversion
+        ctx.set_materialize_grads(False)
+        return operand.view_as(operand)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, Tensor | None]:
+        taken, ctx.diversion.taken = ctx.diversion.taken, None
+        return None, grad, taken
+
+
 class Twice:
-    def __init__(self, tape: Tape, tensors: Sequence[Tensor], draws: Draws) -> None:
-        """`draws` has what the planned forward's random ops gave."""
+    def __init__(self, tape: Tape, tensors: Sequence[Tensor], points: Mapping[int, Tensor], draws: Draws) -> None:
+        """`points` are the outputs that the script holds, and `draws` what the planned forward's random ops gave."""
         self._tape, self._draws = tape, draws
+        self._points = {tape.outputs[position].value: x for position, x in points.items()}
+        self._own_backward = _Flag()
         # Through an alias, a source that was computed from another is a point of its own.
         self._values = {source.value: x.view_as(x) for source, x in zip(tape.sources, tensors, strict=True)}
         replay(tape.entries, self._values, {output.value for output in tape.outputs}, self._run)
 
     def _run(self, entry: Entry, operands: list[Tensor]) -> Sequence[Tensor]:
-        if entry.key is None:
-            return run_entry(entry, operands)
+        held = [index for index, value in enumerate(entry.results) if value in self._points]
+        diversions = {index: _Diversion(self._own_backward) for index in held}
+        for index, diversion in diversions.items():
+            slot = entry.traced.results[index].depends[0]
+            operands[slot] = _Divert.apply(diversion, operands[slot], self._points[entry.first + index])
+        results = run_entry(entry, operands) if entry.key is None else self._run_with_draws(entry, entry.key, operands)
+        for index, diversion in diversions.items():
+            results[index].register_hook(diversion.take)
+        return results
+
+    def _run_with_draws(self, entry: Entry, key: int, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         fragment = entry.traced.forward
         values = dict(enumerate(operands)) | dict(fragment.constants)
         for node in (node for node in fragment.nodes if not node.backward):
             tensors = [values[value] for value in node.inputs]
             if node.draw is not None:
-                results = _drawn_again(node, tensors, self._draws.get((entry.key, node.draw[1])))
+                results = _drawn_again(node, tensors, self._draws.get((key, node.draw[1])))
             else:
                 is_view = node.call.op in (aten.view.default, aten._unsafe_view.default)
                 results = as_sequence(with_arguments(aten.reshape if is_view else node.call.op, node.call)(*tensors))
@@ -50,6 +95,8 @@ class Twice:
         else:
             ends = {which.wanted: outputs[which.wanted]}
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self._own_backward, "is_set", False)
+            self._own_backward.is_set = True
             for at in which.stops - {which.wanted}:
                 given = tangents.get(at)
                 hook = outputs[at].register_hook(torch.zeros_like if given is None else lambda _, given=given: given)
