@@ -72,6 +72,7 @@ def is_view(op: Op) -> bool:
     return not is_mutable(op) and any(a.alias_info is not None for a in op._schema.arguments)
 
 
+@cache
 def returns_one_tensor(op: Op) -> bool:
     return [str(result.type) for result in op._schema.returns] == ["Tensor"]
 

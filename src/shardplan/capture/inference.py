@@ -1,9 +1,15 @@
-"""What an op returns for operands without data. Fake tensors always know, but take ten times as long as these ways."""
+"""What an op returns for operands without data.
+
+Fake tensors always know, but take a millisecond or more, and a new batch shape has hundreds of distinct ops. Most ops
+only copy sizes from their arguments to their results. For those, one answer serves all calls in which the same sizes
+are equal, and the dims lie in the same order.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from cachetools import LRUCache
@@ -13,53 +19,105 @@ from shardplan._torch import schema
 from shardplan._torch.fake import results_of
 from shardplan._torch.schema import Op
 from shardplan._torch.tracing import shadow
-from shardplan.core.strides import dense_strides, is_dense, memory_order
-from shardplan.ops.calls import mapped, tensors_in
-from shardplan.ops.registry import aten
+from shardplan.core.shards import Shape
+from shardplan.core.strides import dense_strides, extent, memory_order
+from shardplan.ops.calls import mapped
+from shardplan.ops.registry import as_sequence, aten
 
-_SAME_ON_ANY_DEVICE = (aten._unsafe_view.default, aten.mm.default, aten.addmm.default, aten.bmm.default)
-_pointwise: LRUCache[Any, Any] = LRUCache(1 << 12)
-"""The order of the dims, the dtype and the device of a result. They don't depend on the sizes, unless those are 1."""
+_COPYING = """mm addmm bmm baddbmm sum mean amax amin all any cumsum linalg_vector_norm tril triu copy _to_copy
+    bernoulli native_dropout native_dropout_backward masked_fill gather scatter scatter_add index_select index_put
+    slice_backward select_backward embedding embedding_dense_backward nll_loss_forward nll_loss_backward
+    _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+    native_layer_norm native_layer_norm_backward native_batch_norm_backward convolution_backward
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+    empty zeros ones full scalar_tensor empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full"""
+_COPYING_NAMES = frozenset(_COPYING.split())
+
+
+class _Result(NamedTuple):
+    sizes: tuple[int, ...]
+    """For each dim, the number of its size among the call's distinct ones."""
+    order: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+
+_known: LRUCache[Any, tuple[type | None, list[_Result | None]]] = LRUCache(1 << 12)
 
 
 def shadow_results(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    operands = list(tensors_in((*args, *kwargs.values())))
-    if schema.is_view(op) or (op in _SAME_ON_ANY_DEVICE and len({(x.dtype, x.device) for x in operands}) == 1):
-        return mapped(lambda x: _shadow_of(x, operands[0].device), results_of(op, args, kwargs, mapped, view=True))
-    if torch.Tag.pointwise not in op.tags or not schema.returns_one_tensor(op) or not operands:
+    if (schema.is_view(op) or op is aten._unsafe_view.default) and not any(isinstance(x, Tensor) for x in args[1:]):
+        return _view(op, args[0], args[1:], kwargs)
+    takes_sizes = _size_arguments(op)
+    if takes_sizes is None:
         return mapped(_shadow_of, results_of(op, args, kwargs, mapped, view=False))
-    key = op, torch.get_default_dtype(), *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
-    shape = _broadcast([x.shape for x in operands])
-    if shape is not None and (known := _pointwise.get(key)):
-        return shadow(shape, dense_strides(shape, known[0]), 0, *known[1:])
+    numbers = {0: 0, 1: 1}
+    named = (*zip(takes_sizes, args, strict=False), *kwargs.items())
+    key = op, torch.get_default_dtype(), *[(name, _kind(x, numbers, takes_sizes[name])) for name, x in named]
+    if (known := _known.get(key)) is not None:
+        sizes = list(numbers)
+        results = [each and _sized(each, sizes) for each in known[1]]
+        return results[0] if known[0] is None else known[0](results)
     result = results_of(op, args, kwargs, mapped, view=False)
-    if result.shape == shape and is_dense(shape, result.stride()):
-        order = tuple(sorted(range(len(shape)), key=lambda dim: (-result.stride(dim), shape[dim] == 1)))
-        if dense_strides(shape, order) == result.stride():
-            _pointwise[key] = order, result.dtype, result.device
-    return _shadow_of(result)
+    learned = [None if x is None else _learn(x, numbers) for x in as_sequence(result)]
+    if learned.count(None) == sum(x is None for x in as_sequence(result)):
+        _known[key] = None if isinstance(result, Tensor) else type(result), learned
+    return mapped(_shadow_of, result)
+
+
+def _view(op: Op, x: Tensor, rest: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Its geometry is the same on any device."""
+    shape, strides, offset = x.shape, x.stride(), int(x.storage_offset())
+    if offset:
+        base = torch.empty(offset + extent(shape, strides), dtype=x.dtype, device="meta").as_strided(
+            shape, strides, offset
+        )
+    else:
+        base = torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
+    result = schema.entry_point(op)(base, *rest, **kwargs)
+    return _shadow_of(result, x.device) if isinstance(result, Tensor) else [_shadow_of(y, x.device) for y in result]
+
+
+@cache
+def _size_arguments(op: Op) -> dict[str, bool] | None:
+    """For an op that only copies sizes: whether each argument is a list of them."""
+    if op.namespace != "aten" or not (torch.Tag.pointwise in op.tags or schema.base_name(op) in _COPYING_NAMES):
+        return None
+    names = ("size", "input_sizes", "normalized_shape", "bias_sizes", "num_weights")
+    return {argument.name: argument.name in names for argument in schema.arguments(op)}
+
+
+def _kind(item: Any, numbers: dict[int, int], is_size: bool) -> Any:
+    if isinstance(item, Tensor):
+        shape, strides = item.shape, item.stride()
+        sizes = tuple([numbers.setdefault(size, len(numbers)) for size in shape])
+        if item.is_contiguous():
+            return sizes, item.dtype, item.device
+        return sizes, item.dtype, item.device, memory_order(shape, strides), tuple(map(bool, strides))
+    if isinstance(item, list | tuple):
+        return tuple([_kind(each, numbers, is_size) for each in item])
+    if is_size and type(item) is int and item >= 0:
+        return numbers.setdefault(item, len(numbers))
+    return float if type(item) is float else (type(item), item)
+
+
+def _learn(x: Any, numbers: Mapping[int, int]) -> _Result | None:
+    if not _is_plain(x) or x.storage_offset() or not all(size in numbers for size in x.shape):
+        return None
+    order = tuple(sorted(range(x.ndim), key=lambda dim: (-x.stride(dim), x.shape[dim] == 1)))
+    if dense_strides(x.shape, order) != x.stride():
+        return None
+    return _Result(tuple(numbers[size] for size in x.shape), order, x.dtype, x.device)
+
+
+def _sized(result: _Result, sizes: Sequence[int]) -> Tensor:
+    shape = [sizes[number] for number in result.sizes]
+    return shadow(shape, dense_strides(shape, result.order), 0, result.dtype, result.device)
+
+
+def _is_plain(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout == torch.strided and not (x.is_quantized or x.is_conj() or x.is_neg())
 
 
 def _shadow_of(x: Any, device: torch.device | None = None) -> Any:
-    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_quantized or x.is_conj() or x.is_neg():
-        return x
-    return shadow(x.shape, x.stride(), int(x.storage_offset()), x.dtype, device or x.device)
-
-
-def _kind(item: Any) -> Any:
-    if isinstance(item, Tensor):
-        shape, strides = item.shape, item.stride()
-        dims = tuple((min(size, 2), bool(stride)) for size, stride in zip(shape, strides, strict=True))
-        return dims, memory_order(shape, strides), item.dtype, item.device
-    return type(item) if isinstance(item, int | float | complex) else repr(item)
-
-
-def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
-    result = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for dim in range(-len(shape), 0):
-            if result[dim] == 1:
-                result[dim] = shape[dim]
-            elif shape[dim] not in (1, result[dim]):
-                return None
-    return tuple(result)
+    return shadow(x.shape, x.stride(), int(x.storage_offset()), x.dtype, device or x.device) if _is_plain(x) else x

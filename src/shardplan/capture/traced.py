@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from shardplan._torch import modes
 from shardplan._torch.subclass import same_memory
@@ -119,7 +119,7 @@ class _Run:
         self._metas = metas
         with tracing(recorder), torch.enable_grad():
             self._operands = [self._operand(meta) for meta in metas]
-            self._edges = {slot: get_gradient_edge(x) for slot, x in enumerate(self._operands) if x.requires_grad}
+            self._edges = {slot: GradientEdge(x.grad_fn, 0) for slot, x in enumerate(self._operands) if x.grad_fn}
             tensors = self._take(invocation, self._guarded(lambda: invocation(self._operands)))
             outputs = [recorder.value(current_value(x)) for x in tensors]
             if not outputs and all(node.outputs for node in recorder.nodes):

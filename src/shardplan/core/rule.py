@@ -17,6 +17,9 @@ class TensorSpec:
     shape: Shape
     dtype: Any
 
+    def __repr__(self) -> str:
+        return f"TensorSpec(shape={self.shape}, dtype={self.dtype!r})"
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

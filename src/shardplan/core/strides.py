@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from shardplan.core.shards import Shape
@@ -14,6 +15,8 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Shape:
     """The dims from outermost to innermost in memory. Dims whose stride says nothing keep their place."""
+    if all(map(operator.ge, strides, strides[1:])):
+        return tuple(range(len(shape)))
     telling = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim]]
     ranked = iter(sorted(telling, key=lambda dim: -strides[dim]))
     return tuple(next(ranked) if dim in telling else dim for dim in range(len(shape)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ def call_of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any)
     return Call(op, mapped(describe, tuple(args)), mapped(describe, dict(kwargs)), outputs)
 
 
+@cache
 def may_draw(op: Op) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags or any(a.name == "dropout_p" for a in schema.arguments(op))
 

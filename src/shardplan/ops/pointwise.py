@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 
+import numpy as np
 import torch
 
 from shardplan._torch import schema
@@ -26,7 +27,7 @@ _LINEAR_IN: dict[str, list[set[str | int]]] = {
 def pointwise(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
     tensors = [named[name] for name in tensor_names(op)]
     shapes = [tensor.shape for tensor in tensors if isinstance(tensor, TensorSpec)]
-    if not all(spec and spec.shape == torch.broadcast_shapes(*shapes) for spec in outputs):
+    if not all(spec and spec.shape == np.broadcast_shapes(*shapes) for spec in outputs):
         return None
     numbers = [item for item in named.values() if isinstance(item, int | float | complex)]
     name = schema.base_name(op)

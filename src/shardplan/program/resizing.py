@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from shardplan.core.graph import Call, Graph, specs_in
+from shardplan.core.graph import Call, Graph
+from shardplan.core.mesh import Mesh
 from shardplan.core.plan import Plan
 from shardplan.core.routes import route
 from shardplan.core.rule import TensorSpec
@@ -117,20 +119,22 @@ class Resizing:
 
     def _place(self, call: Call, old: Signature, patient: bool) -> bool:
         new_call = self._calls[call]
-        specs = [*specs_in((*call.args, *call.kwargs.values())), *filter(None, call.outputs)]
-        keys = list(map(self._key, specs, (*old.inputs, *old.outputs)))
+        keys, is_view = _ends(call, old, self._mesh)
         new: Signature | None = old if new_call == call else pinned_signature(new_call)
         if new is None:
-            bound, known = bind(new_call), [self._layouts.get(key) for key in keys]
-            choices = [_choice(bound, choice, axis, known) for axis, choice in enumerate(old.choices)]
-            if patient and any(found is None and _has_blocks(c) for found, c in zip(choices, old.choices, strict=True)):
-                return False
-            chosen = tuple(found or choice for found, choice in zip(choices, old.choices, strict=True))
+            bound, chosen = bind(new_call), old.choices
+            if any(map(_has_blocks, chosen)):
+                known = [self._layouts.get(key) for key in keys]
+                pairs = [(_choice(bound, choice, axis, known), choice) for axis, choice in enumerate(chosen)]
+                if patient and any(found is None and _has_blocks(choice) for found, choice in pairs):
+                    return False
+                chosen = tuple(found or choice for found, choice in pairs)
             new = bound.signature(chosen, self._mesh) if all(map(bound.allows, chosen)) else None
-            if new is None or (bound.rule.kind == "view") != (bind(call).rule.kind == "view"):
+            if new is None or (bound.rule.kind == "view") != is_view:
                 raise CantResize
         for key, layout in zip(keys, (*new.inputs, *new.outputs), strict=True):
-            _put(self._layouts, key, effective(self.spec(key[0]).shape, layout, self._mesh))
+            if self._layouts.get(key) != layout:
+                _put(self._layouts, key, effective(self.spec(key[0]).shape, layout, self._mesh))
         self._signatures[call, old] = new
         return True
 
@@ -145,6 +149,14 @@ class Resizing:
         if [(step.kind, step.axis) for step in steps] != [(old.step.kind, old.step.axis)]:
             raise CantResize
         return Convert(spec, old.order, steps[0])
+
+
+@lru_cache(maxsize=1 << 12)
+def _ends(call: Call, signature: Signature, mesh: Mesh) -> tuple[list[tuple[TensorSpec, Layout]], bool]:
+    """How an op's operands and results lie, and whether it is a view."""
+    bound = bind(call)
+    pairs = zip(bound.tensors, (*signature.inputs, *signature.outputs), strict=True)
+    return [(spec, effective(spec.shape, layout, mesh)) for spec, layout in pairs], bound.rule.kind == "view"
 
 
 def _put(table: dict[Any, Any], old: Any, new: Any) -> None:

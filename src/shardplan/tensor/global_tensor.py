@@ -167,6 +167,7 @@ class GlobalTensor(Tensor):
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
+_IN_TURN = [tuple(range(ndim)) for ndim in range(65)]
 
 
 def skipping_none(hook: Callable[[Tensor], Tensor | None]) -> Callable[[Tensor | None], Tensor | None]:
@@ -264,7 +265,7 @@ def gather(x: Tensor) -> Tensor:
 
 def in_memory_order(local: Tensor, order: Shape) -> Tensor:
     """`local`, dense and with its dims in `order`. Fused optimizers rely on a gradient lying as its parameter does."""
-    if local.permute(order).is_contiguous():
+    if (local.is_contiguous() and order == _IN_TURN[len(order)]) or local.permute(order).is_contiguous():
         return local
     return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
 
