@@ -1,5 +1,6 @@
 """What `shardplan._torch` relies on in torch's private APIs. A new torch that breaks one fails here, by name."""
 
+import copy
 import sys
 import weakref
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import shardplan as sp
-from shardplan._torch import autograd, bindings, engine, fake, modules, schema, subclass
+from shardplan._torch import autograd, bindings, engine, fake, modes, modules, schema, subclass, tracing
 from shardplan._torch.bindings import is_unwatched
 from shardplan._torch.threads import parallel_region
 from shardplan.ops.calls import mapped
@@ -54,17 +56,17 @@ def test_swap_keeps_the_object_and_its_weak_references():
 
 @pytest.mark.parametrize("retain", [False, True])
 def test_a_backward_can_ask_about_itself(retain):
-    x, number, seen = torch.ones((), requires_grad=True), autograd.next_node_number(), []
+    x, seen = torch.ones((), requires_grad=True), []
     y = x.sin()
-    y.grad_fn.register_prehook(lambda _: seen.append((autograd.running_node_number(), autograd.keeps_graph())))
+    y.grad_fn.register_prehook(lambda _: seen.append(autograd.keeps_graph()))
     y.backward(retain_graph=retain)
-    assert (seen, autograd.running_node_number()) == ([(number, retain)], None)
+    assert seen == [retain]
 
 
 def test_hooks_and_tables_can_be_listed():
     layer = nn.BatchNorm1d(2)
     layer.register_forward_hook(print)
-    assert modules.hooks(layer) == [print]
+    assert [hook for table in modules.hook_tables(layer) for hook in table.values()] == [print]
     assert [
         name in table for name, table in zip(["eps", "bias", "running_var"], modules.tables(layer), strict=False)
     ] == [True] * 3
@@ -88,29 +90,79 @@ def test_a_wrapper_can_change_its_geometry():
 def test_results_are_known_without_running_an_op():
     x = torch.empty(()).expand(2**20, 2**20)
     assert fake.results_of(aten.mm.default, (x, x), {}, mapped, view=False).shape == x.shape
-    with pytest.raises(RuntimeError) as caught:
+    with pytest.raises(fake.DEPENDS_ON_VALUES):
         fake.results_of(aten.nonzero.default, (x,), {}, mapped, view=False)
-    assert fake.depends_on_values(caught.value)
 
 
-def test_a_trace_sees_pure_ops_and_records_conditions_on_sizes():
+def test_a_trace_sees_pure_ops_and_knows_views():
     seen = []
 
     class Ops(fake.DispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             seen.append(op)
-            return op(*args, **kwargs or {})
+            return tracing.shadow((6,), (1,), 0, torch.float32, "cpu")
 
-    tracer = fake.Tracer(symbolic=True)
-    x = tracer.tensor([tracer.symbol(6)], [0], torch.float32, "cpu")
-    with tracer.tracing(Ops()):
-        assert torch.compiler.is_compiling()
-        assert fake.is_traced(x.relu_())
-        assert x.shape[0] > 4
-    assert not torch.compiler.is_compiling()
-    assert aten.relu.default in seen
-    assert tracer.formula(x.shape[0] * 2 + 1)[1]([10]) == 21
-    assert [tracer.conditions()([size]) for size in (3, 9)] == [False, True]
+    with tracing.tracing(Ops()):
+        x = tracing.functional(before := tracing.shadow((6,), (1,), 0, torch.float32, "cpu"))
+        assert subclass.same_memory(x.view(6), x)
+        assert not subclass.same_memory(x.sin(), x)
+        assert tracing.current_value(x.relu_()) is not before
+    assert seen == [aten.view.default, aten.sin.default, aten.relu.default]
+
+
+def test_a_function_mode_can_be_shown_autograd_functions():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    class Calls(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen, x, bound_earlier = [], torch.ones(()), Double.apply
+    with modes.showing_functions(), Calls():
+        assert modes.foreign_watcher() == "Calls"
+        y = bound_earlier(x)
+    assert (seen, y, modes.foreign_watcher()) == ([modes.apply_function], 2, None)
+
+
+def test_checkpoints_and_transforms_are_noticed_and_can_be_put_aside():
+    def look(x):
+        with modes.unwatched():
+            seen.append((modes.pack_hook(), modes.is_transforming()))
+        seen.append((modes.is_checkpoints(modes.pack_hook()), modes.is_transforming(), modes.unwrapped(x).ndim))
+        return x.sin()
+
+    seen = []
+    checkpoint(look, torch.ones(2, requires_grad=True), use_reentrant=False)
+    torch.vmap(look)(torch.ones(2, 3))
+    assert seen == [(None, False), (True, False, 1), (None, False), (False, True, 2)]
+
+
+def test_attention_backends_can_be_read_and_set():
+    before = modes.attention_backends()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert sum(modes.attention_backends()) == 1
+        modes.set_attention_backends(before)
+        assert modes.attention_backends() == before
+
+
+def test_a_modules_calls_can_be_taken_over_but_not_its_copys():
+    layer = nn.Identity()
+    modules.take_over_calls(layer, lambda x: modules.call_with_hooks(layer)(x) + 1)
+    assert (layer(1), copy.copy(layer)(1)) == (2, 1)
+
+
+def test_a_backward_knows_the_nodes_that_it_will_reach():
+    x, seen = torch.ones((), requires_grad=True), []
+    used, unused = x.sin(), x.cos()
+    y = used.exp()
+    y.grad_fn.register_prehook(lambda _: seen.extend(autograd.will_run(each.grad_fn) for each in (used, unused)))
+    y.backward()
+    assert seen == [True, False]
+    assert [autograd.is_held_by_torch(each) for each in (x, y)] == [True, False]
 
 
 def test_a_watched_tensor_is_told_from_an_ordinary_one():

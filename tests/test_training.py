@@ -25,26 +25,31 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardplan as sp
-from shardplan.api import steps
+from shardplan.engine import model as engine
+from shardplan.engine import steps
 from shardplan.planner import search
 
 
 @contextlib.contextmanager
-def counting_traces():
+def counting_lowerings():
     with (
         mock.patch.object(search, "solve", side_effect=AssertionError("it solves again")),
-        mock.patch.object(steps, "capture", wraps=steps.capture) as capture,
+        mock.patch.object(steps, "Template", wraps=steps.Template) as lowerings,
     ):
-        yield capture
+        yield lowerings
 
 
 def change_sizes(name, strategy):
     parallel, plain = pair(*models.MODELS[name](layers=1), strategy=strategy)
     shards = [p.to_local().data_ptr() for p in parallel.parameters()]
-    with counting_traces() as capture:
+    with counting_lowerings() as lowerings:
         for rows, length in [(4, 16), (3, 9), (5, 5), (2, 12), (6, 3), (7, 13)]:
             assert_same_step(parallel, plain, models.text(rows, length))
-        assert capture.call_count <= 2
+        # Sizes that are equal by chance, or that the ranks don't divide, may each take a lowering. Then none does.
+        for rows, length in [(4, 11), (5, 17), (4, 19), (5, 22)]:
+            before = lowerings.call_count
+            assert_same_step(parallel, plain, models.text(rows, length))
+        assert lowerings.call_count == before <= 6
         if name == "gpt2":
             assert_same_step(parallel, plain, models.text(1, 6))
             batch = models.text(2, 4)
@@ -94,26 +99,44 @@ def test_no_size_or_number_is_baked_into_a_trace(ranks, strategy):
 
 
 def test_caches_are_bounded(monkeypatch):
-    monkeypatch.setattr(steps, "MOST_SIZES", 4)
+    monkeypatch.setattr(steps, "MOST_ENTRIES", 1200)
+    monkeypatch.setattr(engine, "MOST_TRACED", 20)
     parallel, _ = pair(*models.mlp())
-    for rows in range(2, 12):
+    for rows in range(2, 30):
         parallel(torch.randn(rows, 7))
-    (kind,) = parallel.forward._steps._kinds.values()
-    assert len(kind.traces) == 2
-    assert len(kind.traces[0].steps) == 4
+    assert len(parallel._parallel.steps._segments) == 4
+    assert len(parallel._parallel.library) <= 25
 
 
 def change_a_number_at_every_step():
     x = torch.randn(4, 16)
-    parallel, plain = pair(UsesSizes(1, 5), (x, 1.0))
-    with counting_traces() as capture, warns_on_the_first_rank("changes from call to call"):
+    parallel, plain = pair(UsesSizes(1, 5), (x, 1.0), strategy="data")
+    with counting_lowerings() as lowerings, sp.profile(parallel) as profile:
         for step in range(40):
             assert_same_step(parallel, plain, (x, 1 + step / 100))
-    assert capture.call_count <= 10
+    assert lowerings.call_count == 1
+    assert profile.wholly_planned
 
 
-def test_an_argument_that_never_repeats_is_not_traced_for_ever(ranks):
+def test_a_number_that_never_repeats_stays_planned(ranks):
     ranks(2).run(change_a_number_at_every_step)
+
+
+def scale_sums_by_any_number(strategy):
+    """A partial sum may be scaled by 2, and not by infinity."""
+    x = torch.rand(4, 16) + 1
+    model = UsesSizes(1, 5)
+    nn.init.ones_(model.weight), nn.init.ones_(model.bias)
+    parallel, plain = pair(model, (x, 2.0), strategy=strategy)
+    for scale in (2.0, torch.inf, 0.0, -0.0, 2, 3.0):
+        got, want = (each(x, scale)[0].detach() for each in (parallel, plain))
+        torch.testing.assert_close(sp.gather(got), want)
+        assert torch.equal(sp.gather(got).signbit(), want.signbit())
+
+
+@each_strategy
+def test_special_numbers_get_their_own_results(ranks, strategy):
+    ranks(2).run(scale_sums_by_any_number, strategy)
 
 
 class Heads(nn.Module):
@@ -246,7 +269,7 @@ def test_lora_through_peft(ranks, strategy):
 def train_sparse_embeddings(strategy):
     ids = torch.tensor([[1, 4], [4, 8], [0, 1]])
     both = pair(nn.Sequential(nn.Embedding(9, 4, sparse=True, padding_idx=0), nn.Linear(4, 3)), ids, strategy=strategy)
-    with warns_on_the_first_rank("sparse gradients"):
+    with warns_on_the_first_rank("calls embedding, which .*sparse.*op by op"):
         both[0](ids)
     for kind, options in [
         (torch.optim.SparseAdam, {}),
@@ -314,8 +337,7 @@ def checkpoint_dropout(strategy, reentrant):
     batch = torch.randn(8, 16), reentrant
     model = Checkpointed(nn.Linear(16, 16), nn.Sequential(nn.Dropout(), nn.Linear(16, 4, bias=False)))
     model, _ = pair(model, batch, strategy=strategy)
-    with warns_on_the_first_rank("op by op") if reentrant else contextlib.nullcontext():
-        loss = model(*batch).sum()
+    loss = model(*batch).sum()
     loss.backward()
     assert_near((model[1][1].weight * model[1][1].weight.grad).sum(), sp.gather(loss))
 
@@ -324,6 +346,22 @@ def checkpoint_dropout(strategy, reentrant):
 @each_strategy
 def test_checkpointing_draws_the_same_dropout_mask_again(ranks, strategy, reentrant):
     ranks(2).run(checkpoint_dropout, strategy, reentrant)
+
+
+def checkpoint_from_the_script(reentrant):
+    x = torch.randn(8, 16, requires_grad=True)
+    model = nn.Sequential(nn.Sequential(nn.Linear(16, 16), nn.Dropout(), nn.Linear(16, 4, bias=False)))
+    model, _ = pair(model, x, strategy="data")
+    for part in (model, model[0]):
+        model.zero_grad()
+        loss = checkpoint(lambda x, part=part: part(x) * torch.ones(4), x, use_reentrant=reentrant).sum()
+        loss.backward()
+        assert_near((model[0][2].weight * model[0][2].weight.grad).sum(), sp.gather(loss))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_script_may_checkpoint_a_planned_call(ranks, reentrant):
+    ranks(2).run(checkpoint_from_the_script, reentrant)
 
 
 def switch_modes(strategy):

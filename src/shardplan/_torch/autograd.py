@@ -19,17 +19,6 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def next_node_number() -> int:
-    """The number that the next autograd node made by this thread will get."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
-
-
-def running_node_number() -> int | None:
-    """Inside a backward: the number of the node that is running."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-    return None if node is None else node._sequence_nr()
-
-
 def swap(a: torch.Tensor, b: torch.Tensor) -> None:
     """Exchange the contents of two tensors. Unlike `torch.utils.swap_tensors`, it allows weak references and views."""
     a.__class__, b.__class__ = b.__class__, a.__class__

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,14 @@ def allow_foreach(cls: type) -> None:
     for types in (for_optimizers, for_clipping):
         if cls not in types:
             types.append(cls)  # type: ignore[arg-type]
+
+
+def run_flex_attention_with(cls: type, run: Callable[..., Any]) -> None:
+    """`run(op, *args, **kwargs)` is to answer its forward and its backward for tensors of this class."""
+    from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+
+    for op in (flex_attention, flex_attention_backward):
+        op.py_impl(cls)(partial(run, op))
 
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

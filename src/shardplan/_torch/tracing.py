@@ -57,6 +57,9 @@ def tracing(recorder: DispatchMode) -> Iterator[None]:
         # cuDNN's batch norm can't share statistics between ranks. Convolutions still choose cuDNN when they run.
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
         torch._C._set_cudnn_enabled(False)
+        # oneDNN's LSTM keeps a workspace for its backward, whose size only the kernel knows.
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(recorder)
         torch._enable_functionalization(reapply_views=True)

@@ -107,7 +107,7 @@ def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with
         try:
             graph = _graph(rehearsal, *copies(model, arguments, with_hooks))
         except CantPlan as error:
-            obstacle = f"{error}{where_raised(error)}"
+            obstacle = f"{error}{where_raised(error.__cause__ or error)}"
         writes = rehearsal.writer.checkpoint_writes
     return Capture(graph, obstacle, rehearsal.pinned_mesh, rehearsal.library, writes)
 
@@ -121,7 +121,7 @@ def _graph(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments) -> Grap
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
         if rehearsal.has_guessed:
-            raise CantPlan(f"needs values that it does not have yet, and without them raises {failure}") from error
+            raise CantPlan(f"needs values that it lacks, and without them raises {type(error).__name__}") from error
         raise ShardplanError(
             f"The model rejects the example: {failure}{where_raised(error)}\nPass an example on which the model runs "
             "in one process: a tensor, a tuple of arguments or a mapping of keywords."

@@ -60,10 +60,16 @@ def _parts(item: Any) -> list[tuple[str, Any]]:
     elif isinstance(item, SimpleNamespace):
         parts = [(f".{name}", part) for name, part in vars(item).items()]
     elif dataclasses.is_dataclass(type(item)):
-        parts = [(f".{field.name}", getattr(item, field.name, None)) for field in dataclasses.fields(item)]
+        # Not by `getattr`, which a config may refuse for some fields.
+        fields = vars(item).items() if hasattr(item, "__dict__") else _slots(item)
+        parts = [(f".{name}", part) for name, part in fields]
     else:
         return []
     return sorted(parts, key=lambda part: part[0])
+
+
+def _slots(item: Any) -> list[tuple[str, Any]]:
+    return [(field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)]
 
 
 def _without_scalars(entries: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:

@@ -156,7 +156,7 @@ def _apply_function(recording: Any, function: Any, args: Args, kwargs: Kwargs) -
 
 @_for(F.one_hot)
 def _one_hot(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Without data, torch leaves out its checks."""
+    """torch's own looks at the values to check them."""
     named = dict(zip(("input", "num_classes"), args, strict=False)) | dict(kwargs)
     x, count = named.get("input", named.get("tensor")), named.get("num_classes", -1)
     if not isinstance(x, Tensor) or x.dtype != torch.int64 or not x.numel():
@@ -168,7 +168,8 @@ def _one_hot(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     call(torch._assert_async, call(Tensor.all, call(Tensor.ge, x, 0)), "Class values must be non-negative.")
     smaller = call(Tensor.all, call(Tensor.lt, x, count))
     call(torch._assert_async, smaller, "Class values must be smaller than num_classes.")
-    return recording.record(function, (x, count), {})
+    classes = call(torch.arange, count, device=call(getter("device"), x))
+    return call(Tensor.long, call(Tensor.eq, call(Tensor.unsqueeze, x, -1), classes))
 
 
 @_for(F.ctc_loss)

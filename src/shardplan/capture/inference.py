@@ -30,7 +30,8 @@ _COPYING = """mm addmm bmm baddbmm sum mean amax amin all any cumsum linalg_vect
     _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
     native_layer_norm native_layer_norm_backward native_batch_norm_backward convolution_backward
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-    empty zeros ones full scalar_tensor empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full"""
+    empty zeros ones full scalar_tensor empty_like zeros_like ones_like full_like new_empty new_zeros
+    new_ones new_full"""
 _COPYING_NAMES = frozenset(_COPYING.split())
 
 
@@ -48,6 +49,8 @@ _known: LRUCache[Any, tuple[type | None, list[_Result | None]]] = LRUCache(1 << 
 def shadow_results(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if (schema.is_view(op) or op is aten._unsafe_view.default) and not any(isinstance(x, Tensor) for x in args[1:]):
         return _view(op, args[0], args[1:], kwargs)
+    if op is aten._grouped_mm.default:
+        return _grouped_product(**schema.named_arguments(op, args, kwargs))
     takes_sizes = _size_arguments(op)
     if takes_sizes is None:
         return mapped(_shadow_of, results_of(op, args, kwargs, mapped, view=False))
@@ -76,6 +79,13 @@ def _view(op: Op, x: Tensor, rest: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         base = torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
     result = schema.entry_point(op)(base, *rest, **kwargs)
     return _shadow_of(result, x.device) if isinstance(result, Tensor) else [_shadow_of(y, x.device) for y in result]
+
+
+def _grouped_product(self: Tensor, mat2: Tensor, offs: Any, bias: Any, out_dtype: torch.dtype | None) -> Tensor:
+    """A fake tensor takes only the dtype of the GPU's kernel, where a real one takes any."""
+    groups = () if self.ndim != mat2.ndim else (len(offs),) if self.ndim == 2 else (len(self),)
+    shape = (*groups, self.shape[-2], mat2.shape[-1])
+    return shadow(shape, dense_strides(shape), 0, out_dtype or self.dtype, self.device)
 
 
 @cache

@@ -41,9 +41,12 @@ class CantPlan(Exception):
 
 
 class _Writer(Writer):
-    """Its tape is never run, so it need not keep tensors apart that share memory."""
+    """Its tape is never run, so it need not be cut where memory is shared or changes."""
 
     def _check_memory_is_its_own(self, written: RealVariable) -> None:
+        pass
+
+    def _check_is_unchanged(self, read: RealVariable) -> None:
         pass
 
 

@@ -12,6 +12,8 @@ from shardplan._torch import autograd, modes
 from shardplan._torch.subclass import no_torch_function
 from shardplan.core.errors import ShardplanError
 from shardplan.ops.calls import mapped
+from shardplan.tensor import global_tensor
+from shardplan.tensor.global_tensor import GlobalTensor
 from shardplan.tensor.overrides import overridable
 
 
@@ -90,7 +92,7 @@ def lost_tensor() -> ShardplanError:
 
 
 class Forwarder(Tensor):
-    """What torch itself still holds of a stand-in, inside a `vmap` for example, after Python's object has moved on."""
+    """What torch still holds of a stand-in, inside a `vmap` say, after Python's object has become a plain tensor."""
 
     _target: Tensor
 
@@ -118,8 +120,10 @@ def become(stand_in: Tensor, real: Tensor) -> Tensor:
     autograd.swap(stand_in, real)
     vars(stand_in).update(attributes)
     if autograd.is_held_by_torch(real):
-        real.__class__ = Forwarder
         real.__dict__ = {"_target": stand_in}
+        real.__class__ = GlobalTensor if isinstance(stand_in, GlobalTensor) else Forwarder
+        if isinstance(real, GlobalTensor) and isinstance(stand_in, GlobalTensor):
+            global_tensor.become(real, stand_in)
         if stand_in.requires_grad:
             modes.apply_unseen(_Connect, stand_in, [real])
     return stand_in

@@ -125,9 +125,13 @@ class Writer:
         found = self.reals.get(id(x))
         if found is None:
             return self._add_source(x)
-        if found.snapshot is not None and found.has_changed():
-            raise RunFirst("reads memory that changes outside torch")
+        if found.snapshot is not None:
+            self._check_is_unchanged(found)
         return found
+
+    def _check_is_unchanged(self, read: RealVariable) -> None:
+        if read.has_changed():
+            raise RunFirst("reads memory that changes outside torch")
 
     def _add_source(self, x: Tensor) -> Variable:
         layout = None

@@ -10,12 +10,14 @@ from typing import TypeVar
 
 import torch
 
+from shardplan._torch import modes
 from shardplan.comm import assumptions, world
 from shardplan.core.errors import ShardplanError, ranks_text
 
 T = TypeVar("T")
 
 
+@modes.unwatched()
 def from_all(item: T) -> list[T]:
     """Every rank's `item`, by rank."""
     if world.size() == 1:
@@ -26,6 +28,7 @@ def from_all(item: T) -> list[T]:
     return [item if rank == group.index else pickle.loads(each.numpy().data) for rank, each in enumerate(incoming)]
 
 
+@modes.unwatched()
 def numbers_from_all(numbers: Sequence[int], what: str) -> list[list[int]]:
     """Every rank's 64-bit integers, by rank, in one message."""
     if world.size() == 1:
@@ -33,6 +36,7 @@ def numbers_from_all(numbers: Sequence[int], what: str) -> list[list[int]]:
     return world.everyone().numbers(numbers, what)
 
 
+@modes.unwatched()
 def from_first(item: T) -> T:
     """Rank 0's `item`."""
     if world.size() == 1:

@@ -98,6 +98,8 @@ class Transfer:
         return self.result(padded)
 
     def run(self, shard: Tensor) -> Tensor:
+        if shard.is_meta:  # Forward-mode differentiation works out shapes there.
+            return self.result(self.new_box(shard))
         if P in self.step.source:
             for keeper in keepers:
                 keeper.notice_sending(shard)

@@ -18,7 +18,7 @@ from shardplan.capture.closing import Closing
 from shardplan.capture.invocation import function_name, tensors_among
 from shardplan.capture.obstacle import NotAnOp, Obstacle
 from shardplan.capture.recording import Recording
-from shardplan.capture.stand_in import Forwarder, StandIn
+from shardplan.capture.stand_in import StandIn
 from shardplan.capture.tape import Tape, replay
 from shardplan.capture.writer import Library, Writer
 from shardplan.comm import world
@@ -218,12 +218,15 @@ class PlannedCall(Recording):
         name = function_name(function)
         named = isinstance(why, NotAnOp) or function is modes.apply_unseen or why is self.stopped
         reason = str(why) if named else f"calls {name}, which {why}"
+        is_method = bool(args) and type(args[0]) is StandIn and getattr(Tensor, name, None) is function
         self.run_tape(reason)
+        if is_method:  # The object may now be a global tensor, which has its own.
+            function = getattr(type(args[0]), name)
         # A checkpoint would run all its Python again in the backward, and expect the same tensors to be saved.
         planned = modes.without_saved_tensor_hooks(lambda pack: modes.is_checkpoints(pack) and self.plans_checkpoints())
         with self.as_current(None), planned:
             returned = function(*args, **kwargs)
-        operands = [_inside(x) for x in tensors_among((args, dict(kwargs)))]
+        operands = [modes.unwrapped(x) for x in tensors_among((args, dict(kwargs)))]
         operands = [x for x in operands if isinstance(x, GlobalTensor)]
         origin = hash(tuple(hash((fingerprint(x), *(self._engine.name_of(x) or "").encode())) for x in operands))
         given = set(map(id, operands))
@@ -235,11 +238,6 @@ class PlannedCall(Recording):
             warn = function is not modes.apply_unseen and any(isinstance(x, nn.Parameter) for x in operands)
             self._engine.observers.note_op_by_op(lambda: reason + where_running(sys._getframe()), warn)
         return returned
-
-
-def _inside(x: Tensor) -> Tensor:
-    x = modes.unwrapped(x)
-    return x._target if type(x) is Forwarder else x
 
 
 def _is_plain(tape: Tape) -> bool:

@@ -1,9 +1,10 @@
 """Global tensors: making them, moving them between layouts, and running any op on them as it comes."""
 
 import shardplan.kernels  # noqa: F401  (it registers rules)
-from shardplan._torch.subclass import allow_foreach
-from shardplan.tensor import dispatch
+from shardplan._torch.subclass import allow_foreach, run_flex_attention_with
+from shardplan.tensor import dispatch, higher_order
 from shardplan.tensor.global_tensor import GlobalTensor
 
 GlobalTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment,method-assign,arg-type]
 allow_foreach(GlobalTensor)
+run_flex_attention_with(GlobalTensor, higher_order.run_whole)

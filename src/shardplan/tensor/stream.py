@@ -105,7 +105,8 @@ def following_first_rank(
     differing = [len(set(column)) > 1 for column in zip(*digests, strict=True)]
     sources = [source for kind, differs in zip(kinds, differing, strict=True) if differs for source in kind]
     with _restoring(sources if world.rank() else []):
-        for source, state in zip(sources, from_first([each.get() for each in sources]) if sources else (), strict=True):
+        states = from_first([source.get() for source in sources]) if sources else []
+        for source, state in zip(sources, states, strict=True):
             source.put(state)
         yield
 
