@@ -15,12 +15,13 @@ from harness import Contender, hardware, peak_resident_bytes
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import shardplan
-from shardplan.api.example import capture_example
+from shardplan.api.example import rehearse
 from shardplan.comm import world
 from shardplan.core.shards import local_shape
+from shardplan.executor.kernels import Kernels
 from shardplan.planner import search
 from shardplan.planner.follow import follow
-from shardplan.program.lowering import KEY, Lowering
+from shardplan.program.lowering import KEYS, Lowering
 from shardplan.program.phases import Phases
 
 # Width, feed-forward width, layers, heads and mesh.
@@ -60,7 +61,7 @@ class SimulatedGroup:
 
 def simulate(model: torch.nn.Module, batch: dict[str, torch.Tensor], plan: shardplan.Plan, rank: int) -> str:
     """Run one rank's programs on fake tensors, and check the shape of every result against its layout."""
-    _, captured = capture_example(model, model.forward, ((), batch), torch.device("cpu"))
+    captured = rehearse(model, ((), batch), {}, torch.device("cpu"), plan.mesh, ignore_pins=False)
     graph, mesh, place, calls, checked = captured.graph, plan.mesh, plan.mesh.coordinate(rank), Counter(), 0
 
     def shape(register: Any) -> tuple[int, ...]:
@@ -70,13 +71,14 @@ def simulate(model: torch.nn.Module, batch: dict[str, torch.Tensor], plan: shard
         stack.enter_context(mock.patch.object(world, "coordinate", lambda mesh: place))
         groups = [SimulatedGroup(size, index, calls) for size, index in zip(mesh.shape, place, strict=True)]
         stack.enter_context(mock.patch.object(world, "group", lambda mesh, axis, device: groups[axis]))
-        lowering = Lowering(graph, follow(plan, graph, plan.layouts), plan, torch.device("cpu"))
+        lowering = Lowering(graph, follow(plan, graph, {graph.parameters[n]: x for n, x in plan.layouts.items()}), plan)
+        kernels = Kernels(mesh, torch.device("cpu"))
         phases = Phases(graph, lowering, plan.regathered, plan.recomputed)
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         given = (*lowering.inputs.values(), *lowering.tangents.values())
-        held = {KEY: 0} | {each: torch.empty(shape(each), dtype=graph.values[each[0]].dtype) for each in given}
+        held = {KEYS: [0]} | {each: torch.empty(shape(each), dtype=graph.values[each[0]].dtype) for each in given}
         for each in (*phases.forward.instructions, *phases.backward.instructions):
-            results = each.run(*map(held.__getitem__, each.inputs))
+            results = kernels(each.action)(*map(held.__getitem__, each.inputs))
             held.update(zip(each.outputs, [results] if len(each.outputs) == 1 else results, strict=True))
             for register in () if each.lingers else each.outputs:
                 assert held[register].shape == shape(register), (each.module, register)

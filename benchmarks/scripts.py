@@ -12,8 +12,8 @@ from harness import Contender, hardware
 from workloads import distilgpt2
 
 import shardplan
-from shardplan.api.calls import agree_on_call
 from shardplan.comm.agreement import require_same
+from shardplan.engine.calls import agree_on_call
 
 STEPS = 50
 
@@ -88,7 +88,8 @@ def time_checks() -> Iterator[float]:
     while True:
         dist.barrier()
         start = time.perf_counter()
-        agree_on_call(model, (), batch, dict, torch.device("cpu"), "")
+        agree_on_call(model, (), batch, {}, torch.device("cpu"), "")
+        require_same({"the call": "a segment"}, "")
         require_same({"the call": "a backward"}, "")
         yield time.perf_counter() - start
 

@@ -1,7 +1,7 @@
 """Fine-tune distilgpt2 on Python's language reference. Run it with torchrun, or with python for one rank.
 
-It is an ordinary one-process script but for `shardplan.parallelize`, and for printing on rank 0 alone. With
---checkpoint it goes on from its last save, so `torchrun --max-restarts 3` survives a lost rank.
+It is an ordinary one-process script but for `shardplan.parallelize`, for printing on rank 0 alone, and for the profile
+of its last step. With --checkpoint it goes on from its last save, so `torchrun --max-restarts 3` survives a lost rank.
 """
 
 import argparse
@@ -81,8 +81,9 @@ def main() -> None:
     for step in (bar := tqdm(range(done + 1, options.steps + 1), desc="training", unit="step", disable=not FIRST_RANK)):
         ids = training[torch.randint(len(training), (options.batch_size,))]
         start = time.perf_counter()
-        loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
+        with shardplan.profile(model) as profile:
+            loss = model(input_ids=ids, labels=ids).loss
+            loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
@@ -92,6 +93,8 @@ def main() -> None:
         if step % 10 == 0 or step == options.steps:
             measured = held_out_loss(model, held_out, options.batch_size)
             say(f"step {step:4}: held-out loss {measured:.3f}, {(step - done) * ids.numel() / seconds:.0f} tokens/s")
+        if step == options.steps:
+            say(f"\n{profile}")
 
 
 if __name__ == "__main__":

@@ -178,6 +178,10 @@ def refuse():
         (lambda: x.set_(torch.ones(3)), "raw memory"),
         (lambda: x[1:].as_strided((3,), (1,), 0), "reaches memory outside"),
         (lambda: sp.GlobalTensor([1.0]), "distribute"),
+        (lambda: setattr(torch.zeros(3), "data", x), "copy_"),
+        (lambda: x[1].to_local().zero_(), "can only be read"),
+        (lambda: x[1].to_local().detach().view(-1).__setitem__(0, 7.0), "can only be read"),
+        (lambda: torch.neg(torch.ones(()), out=x[1].to_local()), "can only be read"),
         (lambda: x + torch.ones(4), "must match the size"),
         (lambda: x.view(2, 2), "invalid for input of size 3"),
         (lambda: x.long().add_(0.5), "can't be cast"),
@@ -188,6 +192,7 @@ def refuse():
     with pytest.raises(IndexError):
         x[3]
     assert x.tolist() == [1, 2, 3]
+    assert type(doubled := x[1].to_local() * 2) is torch.Tensor and doubled == 4
 
 
 def test_what_cannot_be_done_right_raises(ranks):

@@ -54,6 +54,24 @@ def run_flex_attention_with(cls: type, run: Callable[..., Any]) -> None:
         op.py_impl(cls)(partial(run, op))
 
 
+_library = torch.library.Library("aten", "IMPL")
+
+
+def refuse_as_data(cls: type, refuse: Callable[[], object]) -> None:
+    """Call `refuse` when a tensor of this class is assigned to a plain one's `data`, which would leave that no memory.
+
+    Only tensors of classes with `__torch_dispatch__` have the key that this is registered for.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(target: torch.Tensor, new: torch.Tensor) -> bool:
+        if isinstance(new, cls) and not isinstance(target, cls):
+            refuse()
+        return op.decompose(target, new)
+
+    _library.impl(op, is_compatible, "PythonTLSSnapshot")
+
+
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 

@@ -79,7 +79,7 @@ class Links:
 
     def likely_backward(self) -> Backward:
         """It starts from the scalars, and then, last first, from each output that reaches a further source."""
-        starts, covered = set(), 0
+        starts, covered = set[int](), 0
         for position in sorted(self.points, key=lambda position: (not self._is_scalar[position], -position)):
             if self._reach[position] & ~self._all_outputs & ~covered or (self._reach[position] and not starts):
                 starts.add(position)

@@ -165,7 +165,7 @@ class _Run:
         self.container = type(returned) if isinstance(returned, tuple | list) else None
         self.results: list[Result] = []
         self.returned: list[int | None] = []
-        operands, tensors = self._operands, []
+        operands, tensors = self._operands, list[Tensor]()
         changed = [slot for slot, x in enumerate(operands) if self._recorder.value(current_value(x)) != slot]
         for item, x in enumerate(as_sequence(returned)):
             if x is None:
@@ -194,7 +194,8 @@ class _Run:
         if x.grad_fn is None:
             return ()
         slots = {edge.node: slot for slot, edge in self._edges.items()}
-        seen, waiting = set(), [x.grad_fn]
+        seen: set[Any] = set()
+        waiting: list[Any] = [x.grad_fn]
         while waiting:
             node = waiting.pop()
             if node is not None and node not in seen:

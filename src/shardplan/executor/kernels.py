@@ -37,7 +37,7 @@ class Kernels:
     def __init__(self, mesh: Mesh, device: torch.device, earlier: Kernels | None = None) -> None:
         """With `earlier`, which has the kernels for other sizes, nothing new is compiled."""
         self._mesh, self._device, self._coordinate = mesh, device, world.coordinate(mesh)
-        self._earlier: dict[Action, Kernel] | None = earlier and earlier._made
+        self._earlier: dict[Action, Kernel] | None = earlier._made if earlier else None
         self._made: dict[Action, Kernel] = {}
         self._shards: dict[tuple[Call, Signature], Shard] = {}
 

@@ -73,7 +73,7 @@ def run_segment(
         modes.apply_unseen(_Sources, run, number, *[tensors[at] for at in group])
         for number, group in enumerate(links.groups)
     ]
-    held = []
+    held: list[Tensor] = []
     for position in range(len(step.tape.outputs)):
         x = outputs.pop(position, None)
         if position in links.parents:
@@ -190,7 +190,7 @@ class _Run:
 
     def _points(self) -> dict[int, Tensor]:
         """For each output that is still part of autograd's graph, a tensor without data in its place."""
-        points = {}
+        points: dict[int, Tensor] = {}
         for position, each in self.nodes.items():
             if (node := each()) is not None and position not in self._spent:
                 points.update(zip([position, *self.step.links.parents[position]], node.saved_tensors, strict=True))

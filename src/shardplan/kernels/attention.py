@@ -66,7 +66,7 @@ def _verdict(mask: Tensor) -> dict[str, Any]:
 
 
 def _as_causal(mask: Tensor) -> dict[str, Any]:
-    """A traced model can't tell that its mask is causal. These are the arguments that say so, if it is."""
+    """The arguments that say that a mask is causal, if it is. Models pass one for padded rows, or in any case."""
     # In bands of rows: all but a square on the diagonal is then a rectangle, which a reduction reads in one pass.
     causal, only, length = _future(mask, _MASK_ROWS), True, mask.shape[-1]
     for at, rows in zip(range(0, length, _MASK_ROWS), mask.split(_MASK_ROWS, -2), strict=True):

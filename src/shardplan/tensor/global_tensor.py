@@ -81,7 +81,8 @@ class GlobalTensor(Tensor):
     @overridable
     def to_local(self) -> Tensor:
         """This rank's shard, sharing its memory. Differentiable; on B and P axes all ranks must use it alike."""
-        return _ToLocal.apply(self)
+        local = _ToLocal.apply(self)
+        return local if self._mirror is None else loans.read_only(local)
 
     def requires_grad_(self, mode: bool = True) -> GlobalTensor:
         Tensor.requires_grad_(self, mode)
@@ -170,8 +171,15 @@ _DATA: Any = Tensor.data
 _IN_TURN = [tuple(range(ndim)) for ndim in range(65)]
 
 
+def refuse_plain_holder() -> NoReturn:
+    raise ShardplanError(
+        "A plain tensor can't take a GlobalTensor as its data, of which this rank may hold only a part. On every rank, "
+        "write x.data.copy_(value), or x.data = shardplan.gather(value)."
+    )
+
+
 def skipping_none(hook: Callable[[Tensor], Tensor | None]) -> Callable[[Tensor | None], Tensor | None]:
-    """A planned step is one node of autograd, and hands None to leaves that a plain backward would not reach."""
+    """One node of autograd serves many leaves, and hands None to those that a plain backward would not reach."""
     return lambda grad: None if grad is None else hook(grad)
 
 
