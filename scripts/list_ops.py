@@ -6,6 +6,7 @@ from collections import defaultdict
 import shardplan.moe  # noqa: F401  (it registers every rule)
 from shardplan._torch import schema
 from shardplan.ops import registry
+from shardplan.ops.pins import PIN
 
 HEAD = """\
 # Ops with rules
@@ -18,9 +19,9 @@ This page is the output of `python scripts/list_ops.py`."""
 
 families = defaultdict(set)
 for op, entry in registry.entries.items():
-    families[entry.function.__module__.split(".")[1 + entry.function.__module__.startswith("shardplan.ops")]].add(
-        schema.base_name(op)
-    )
+    if op is not PIN:  # Only graphs have it.
+        family = entry.function.__module__.removeprefix("shardplan.").removeprefix("ops.").partition(".")[0]
+        families[family].add(schema.base_name(op))
 print(HEAD)
 for family, names in sorted(families.items()):
     print(f"\n## {family.capitalize()}\n\n" + textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 120))

@@ -1,6 +1,7 @@
 """Whatever a forward's Python does, it happens once a call, the step stays planned, and nothing freezes."""
 
 import builtins
+import copy
 import functools
 import gc
 import itertools
@@ -614,6 +615,16 @@ def drop_models():
 
 def test_a_dropped_model_is_freed_at_once(ranks):
     ranks(2).run(drop_models)
+
+
+def call_a_temporary():
+    model, x = models.mlp()
+    parallel, plain = pair(model, x, strategy="tensor")
+    assert_near(copy.deepcopy(parallel).forward(x), plain(x))
+
+
+def test_a_method_outlives_its_model(ranks):
+    ranks(2).run(call_a_temporary)
 
 
 def normalise_in_a_checkpoint(reentrant):

@@ -3,8 +3,10 @@
 import copy
 import io
 import math
+import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -353,6 +355,8 @@ def compressed_layer():
 
 def scale_compressed_gradients():
     weights = []
+    random.seed(0)  # Or each call would send rank 0's states.
+    np.random.seed(0)
     for way in ("unscaled", "scaled", "unscaled by hand"):
         torch.manual_seed(0)
         model, x, optimizer = compressed_layer()

@@ -84,9 +84,9 @@ def test_when_nothing_fits_the_error_says_what_would():
     assert re.search(r"remove the pins \(\*\) \(it then needs 3\d.\d MiB\)", message)
 
 
-class Branches(nn.Linear):
+class ByHand(nn.Linear):
     def forward(self, x):
-        return super().forward(x) if x.sum() > 0 else x
+        return super().forward(x).to_local()
 
 
 def test_the_smallest_limit_does_not_depend_on_the_link():
@@ -100,8 +100,8 @@ def test_the_smallest_limit_does_not_depend_on_the_link():
 
 
 def test_a_limit_is_refused_for_a_model_without_a_graph():
-    with pytest.raises(sp.ShardplanError, match=r"memory_limit can't be kept.*tensor's values"):
-        sp.plan(Branches(2, 2), torch.ones(2), mesh=Mesh(2), memory_limit="1GiB")
+    with pytest.raises(sp.ShardplanError, match=r"memory_limit can't be kept.*own shard"):
+        sp.plan(ByHand(2, 2), torch.ones(2), mesh=Mesh(2), memory_limit="1GiB")
 
 
 def train_in_the_least_memory(make, strategy, limit):

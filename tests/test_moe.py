@@ -28,7 +28,6 @@ import shardplan as sp
 from shardplan import B, S
 from shardplan.core.signatures import Split
 from shardplan.moe import MoE, experts
-from shardplan.ops.registry import faster_forms
 from shardplan.planner import search
 
 ACTIVATIONS = {"silu": F.silu, "relu": F.relu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
@@ -225,8 +224,8 @@ def dropping_at_random(shape):
     plain, x = MoE(6, 7, 4, gate="gshard", capacity_factor=0.9, dtype=torch.float64), torch.randn(40, 6).double()
     plain.router.weight.data.mul_(4)
     layer, plain = pair(plain, x.clone().requires_grad_(), mesh=sp.Mesh(shape), strategy="data")
-    draws, real = [], torch.ops.aten.randint.default
-    with mock.patch.dict(faster_forms, {real: lambda *a, **k: (draws.append(real(*a, **k)), draws[-1])[1]}):
+    draws, real = [], torch.randint
+    with mock.patch.object(torch, "randint", lambda *a, **k: (draws.append(real(*a, **k)), draws[-1])[1]):
         state = torch.get_rng_state()
         layer(x.clone().requires_grad_(), None)
         torch.set_rng_state(state)

@@ -1,8 +1,10 @@
 """What ranks take to be equal without asking is compared later, and a difference stops them all."""
 
 import contextlib
+import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,7 +26,7 @@ def classifier(strategy):
 def labels_that_differ(strategy):
     model, plain, x = classifier(strategy)
     y = torch.arange(8) % 4
-    with pytest.raises(sp.ShardplanError, match=r"plain tensor in aten.nll_loss_forward.*cross_entropy.*from_local"):
+    with pytest.raises(sp.ShardplanError, match=r"plain tensor in aten.nll_loss_forward.*cross_entropy.*join"):
         F.cross_entropy(model(x), y.roll(rank())).backward()
     assert all(p.grad is None for p in model.parameters())
     assert_same_step(model, plain, x, lambda logits: F.cross_entropy(logits, y))
@@ -96,6 +98,9 @@ def test_a_ranks_own_metric_and_own_buffers_may_differ(ranks):
 
 
 def count_checks():
+    """One for the call, one for its segment and one for the backward."""
+    random.seed(0)
+    np.random.seed(0)
     model, _, x = classifier("data")
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(2):
@@ -106,7 +111,7 @@ def count_checks():
 
 
 def test_a_planned_step_sends_no_message_for_its_plain_tensors(ranks):
-    assert ranks(2).run(count_checks) == [2, 2]
+    assert ranks(2).run(count_checks) == [3, 3]
 
 
 def differ_after_many():

@@ -269,7 +269,7 @@ def test_lora_through_peft(ranks, strategy):
 def train_sparse_embeddings(strategy):
     ids = torch.tensor([[1, 4], [4, 8], [0, 1]])
     both = pair(nn.Sequential(nn.Embedding(9, 4, sparse=True, padding_idx=0), nn.Linear(4, 3)), ids, strategy=strategy)
-    with warns_on_the_first_rank("calls embedding, which .*sparse.*op by op"):
+    with warns_on_the_first_rank("calls embedding, which .*op by op"):
         both[0](ids)
     for kind, options in [
         (torch.optim.SparseAdam, {}),

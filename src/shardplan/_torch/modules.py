@@ -21,7 +21,7 @@ def global_hook_tables() -> list[dict[int, Callable[..., Any]]]:
     return [getattr(_module, f"_global{name}") for name in _HOOKS]
 
 
-def take_over_calls(module: nn.Module, call: Callable[..., Any]) -> None:
+def take_over_calls(module: nn.Module, call: Callable[..., Any] | None) -> None:
     """Let `module(...)` be `call(...)`, as `Module.compile` does. A copy of the module does not inherit that."""
     vars(module)["_compiled_call_impl"] = call
 

@@ -23,11 +23,15 @@ class ModuleCall:
         recording = thread.recording
         if recording is None:
             return self.unrecorded(self.module(), args, kwargs)
+        self.recorded(recording)
         outer, recording.module = recording.module, self.name
         try:
             return modules.call_with_hooks(self.module())(*args, **kwargs)
         finally:
             recording.module = outer
+
+    def recorded(self, recording: Any) -> None:
+        """Called when the module is entered in the middle of a recording."""
 
     def unrecorded(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return modules.call_with_hooks(module)(*args, **kwargs)

@@ -26,7 +26,7 @@ _SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, np.generic)
 SAME_BATCH = (
     "Every rank must make the same call, with the same global batch. If each rank loads its own rows, as with a "
     'DistributedSampler, pass the model shardplan.join(batch), or parallelize inputs="local"; otherwise '
-    " seed the data loader alike on all ranks."
+    "seed the data loader alike on all ranks."
 )
 
 

@@ -80,7 +80,8 @@ class ParallelModel:
 
     def install(self, model: nn.Module) -> None:
         self._take_over(list(model.named_modules()))
-        vars(model).update(_parallel=self, forward=_Forward(model, self, vars(model).get("forward")))
+        vars(model)["forward"] = _Forward(model, self, vars(model).get("forward"))
+        vars(model)["_parallel"] = self
         if self._local is not None and callable(getattr(type(model), "generate", None)):
             vars(model)["generate"] = WeakMethod(model, partial(self._generate, vars(model).get("generate")))
 
@@ -209,6 +210,10 @@ class _Call(ModuleCall):
         self.parallel = parallel
         self.was_recorded = True
         """Whether its latest call was. A recomputation must do the same, to draw the same random numbers."""
+
+    def recorded(self, recording: Any) -> None:
+        if (pack := modes.pack_hook()) and modes.is_checkpoints(pack) and not recording.plans_checkpoints():
+            self.was_recorded = False
 
     def unrecorded(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = modules.call_with_hooks(module)
