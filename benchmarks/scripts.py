@@ -13,6 +13,7 @@ from workloads import distilgpt2
 
 import shardplan
 from shardplan.comm.agreement import require_same
+from shardplan.comm.default_job import default_job
 from shardplan.engine.calls import agree_on_call
 
 STEPS = 50
@@ -84,13 +85,13 @@ def generation() -> None:
 
 
 def time_checks() -> Iterator[float]:
-    model, batch, *_ = distilgpt2()
+    job, (model, batch, *_) = default_job(), distilgpt2()
     while True:
         dist.barrier()
         start = time.perf_counter()
-        agree_on_call(model, (), batch, {}, torch.device("cpu"), "")
-        require_same({"the call": "a segment"}, "")
-        require_same({"the call": "a backward"}, "")
+        agree_on_call(job, model, (), batch, {}, torch.device("cpu"), "")
+        require_same(job, {"the call": "a segment"}, "")
+        require_same(job, {"the call": "a backward"}, "")
         yield time.perf_counter() - start
 
 

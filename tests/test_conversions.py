@@ -13,10 +13,12 @@ from support.shards import assert_holds, own_part, scatter
 
 import shardplan as sp
 from shardplan import B, Mesh, P, S
-from shardplan.comm import world
-from shardplan.comm.group import Group
-from shardplan.core.routes import route
-from shardplan.core.shards import refine
+from shardplan.comm.default_job import default_job
+from shardplan.comm.gloo import GlooGroup
+from shardplan.comm.nccl import BackendGroup
+from shardplan.comm.unix_sockets import SameMachineGroup
+from shardplan.layout.routes import route
+from shardplan.layout.shards import refine
 
 DTYPES = [
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128),
@@ -38,13 +40,14 @@ def random_layout(chance, shape, mesh):
 
 @contextlib.contextmanager
 def taking(way, mesh):
-    """Small messages go by Unix sockets unless those are taken away. The calls that NCCL gets also work on gloo."""
-    with contextlib.ExitStack() as stack:
-        for axis in range(mesh.ndim):
-            group = world.group(mesh, axis, torch.device("cpu"))
-            assert len(group.wires) == (group.size - 1) * (sys.platform == "linux")
-            wires = group.wires if way == "sockets" else {}
-            stack.enter_context(mock.patch.multiple(group, native=way == "NCCL's calls", wires=wires))
+    """Through another transport over the same process groups. The calls that NCCL gets also work on gloo."""
+    job, groups = default_job(), {}
+    for axis in range(mesh.ndim):
+        group = job.group(mesh, axis, torch.device("cpu"))
+        assert isinstance(group, SameMachineGroup) == (group.size > 1 and sys.platform == "linux")
+        kind = {"sockets": None, "NCCL's calls": BackendGroup}.get(way, GlooGroup)
+        groups[mesh, axis, "cpu"] = kind(group.ranks, job.rank, group.handle, group.watchdog) if kind else group
+    with mock.patch.dict(job._groups, groups):
         yield
 
 
@@ -105,7 +108,7 @@ def test_to_global_is_differentiable(ranks, shape):
 
 
 def count_bytes():
-    whole, exchange, counts = torch.ones(128, 128), Group.exchange, []
+    whole, exchange, counts = torch.ones(128, 128), GlooGroup.exchange, []
 
     def counting(group, outgoing, incoming, what):
         counts.append(sum(x.nbytes for member, x in enumerate(outgoing) if member != group.index))
@@ -114,7 +117,7 @@ def count_bytes():
     for source, target in [(S(0), S(1)), (S(0), B), (P, S(0)), (P, B), (B, S(0)), (S(0), P)]:
         x = scatter(whole, (source,), whole_mesh())
         counts.clear()
-        with mock.patch.object(Group, "exchange", counting):
+        with mock.patch.object(GlooGroup, "exchange", counting):
             x.to_global(target)
         assert sum(counts) == sum(step.sent for step in route((128, 128), 4, x.sbp, (target,), x.mesh).steps)
 

@@ -11,7 +11,7 @@ from support.shards import assert_holds, own_part
 
 import shardplan as sp
 from shardplan import B, Mesh, P, S
-from shardplan.comm import world
+from shardplan.comm.job import Job
 
 DENSE_DTYPES = sorted(
     {each for each in vars(torch).values() if isinstance(each, torch.dtype) and "q" not in str(each)}, key=str
@@ -19,7 +19,7 @@ DENSE_DTYPES = sorted(
 
 
 def make_empty():
-    with mock.patch.object(world, "group", side_effect=AssertionError("it communicates")):
+    with mock.patch.object(Job, "group", side_effect=AssertionError("it communicates")):
         for dtype in DENSE_DTYPES:
             for sbp, local in [
                 (S(0), ([2, 2, 1][rank()], 2)),

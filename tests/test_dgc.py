@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardplan as sp
 from shardplan import B, P, S, dgc
-from shardplan.comm.group import Group
+from shardplan.comm.gloo import GlooGroup
 
 WARM_UP = {"rampup_begin_step": 2, "rampup_step": 4, "sparsity": [0.25, 0.75, 0.9375], "min_numel": 50}
 SLOW_LINK = sp.Machine(matmul_rate=1e6, memory_bandwidth=1e9, op_overhead=1e-9, local_bandwidth=1e4)
@@ -364,11 +364,11 @@ def scale_compressed_gradients():
         for _ in range(3):
             sizes = []
 
-            def exchange(group, outgoing, *args, sizes=sizes, real=Group.exchange):
+            def exchange(group, outgoing, *args, sizes=sizes, real=GlooGroup.exchange):
                 sizes.append(outgoing[1 - rank()].nbytes)
                 return real(group, outgoing, *args)
 
-            with mock.patch.object(Group, "exchange", exchange):
+            with mock.patch.object(GlooGroup, "exchange", exchange):
                 scaler.scale(model(x).square().mean()).backward()
                 if way == "unscaled by hand":
                     scaler.unscale_(optimizer)

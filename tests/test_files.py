@@ -12,7 +12,7 @@ from support.compare import SLOW_CORES, assert_same_step, pair
 
 import shardplan as sp
 from shardplan import B, Mesh, S
-from shardplan.core import files
+from shardplan.ir import files
 from shardplan.planner import search
 
 STORED = Path(__file__).with_name("stored")
@@ -61,7 +61,7 @@ def test_presets_say_that_they_are_not_measured():
         (sp.Plan, '{"mesh": [0], "parameters": {}}', "In 'mesh'"),
         (sp.Plan, '{"mesh": 2, "parameters": {"w": {"shape": [4], "layout": "S(1)"}}}', "In 'w': In 'layout'.*range"),
         (sp.Plan, '{"mesh": 2, "parameters": {"w": {"shape": [4], "layout": "S0"}}}', "not a layout.*such as"),
-        (sp.Plan, '{"mesh": 2, "parameters": {}, "peak_memory": -1}', "In 'peak_memory'.*whole number"),
+        (sp.Plan, '{"mesh": 2, "parameters": {}, "peak_memory": -1}', "In 'peak_memory'.*int.* >= 0"),
     ],
     ids=lambda item: item[:30] if isinstance(item, str) else "",
 )

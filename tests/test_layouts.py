@@ -7,8 +7,8 @@ import pytest
 
 import shardplan as sp
 from shardplan import B, Mesh, P, S
-from shardplan.core.routes import route
-from shardplan.core.shards import local_shape
+from shardplan.layout.routes import route
+from shardplan.layout.shards import local_shape
 
 
 @pytest.mark.parametrize(

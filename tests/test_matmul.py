@@ -13,7 +13,7 @@ from support.kernels import strided_like, threads
 from shardplan.kernels import attention
 from shardplan.kernels.matmul import cpu, op
 from shardplan.ops.attention import CPU, CPU_BACKWARD
-from shardplan.ops.registry import aten, faster_forms
+from shardplan.ops.registry import aten, kernel_overrides
 
 
 @pytest.fixture
@@ -108,8 +108,8 @@ def test_attention_in_bands_gives_torchs_results(forced, monkeypatch, own_produc
 def training():
     model, batch = models.gpt2()
     with (
-        mock.patch.dict(faster_forms, op.FORMS),
-        mock.patch.multiple(op, pays=lambda: True, LEAST=(1, 1, 1, 1)),
+        mock.patch.dict(kernel_overrides, op.FORMS),
+        mock.patch.multiple(op, enabled=lambda: True, LEAST=(1, 1, 1, 1)),
         mock.patch.object(cpu, "run", wraps=cpu.run) as run,
     ):
         assert_same_step(*pair(model.float(), batch, strategy="tensor"), batch)

@@ -14,9 +14,9 @@ from torch import nn
 
 import shardplan as sp
 from shardplan import B, Mesh
-from shardplan.core.units import parse_size
 from shardplan.kernels.matmul import op as products
-from shardplan.ops.registry import faster_forms
+from shardplan.ops.registry import kernel_overrides
+from shardplan.units import parse_size
 
 MACHINE = sp.Machine()
 
@@ -177,8 +177,8 @@ def step_with_own_products():
     """How many products the kernel ran, and the bytes of LLVM that are resident after them."""
     model, batch = wide_mlp()
     with (
-        mock.patch.dict(faster_forms, products.FORMS),
-        mock.patch.object(products, "pays", lambda: True),
+        mock.patch.dict(kernel_overrides, products.FORMS),
+        mock.patch.object(products, "enabled", lambda: True),
         mock.patch.object(products, "product", wraps=products.product) as product,
     ):
         assert_same_step(*pair(model, batch, machine=SLOW_CORES, memory_limit="1GiB"), batch)

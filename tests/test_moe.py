@@ -26,7 +26,7 @@ from torch import nn
 
 import shardplan as sp
 from shardplan import B, S
-from shardplan.core.signatures import Split
+from shardplan.layout.signatures import Split
 from shardplan.moe import MoE, experts
 from shardplan.planner import search
 

@@ -21,7 +21,7 @@ from support.compare import (
 from torch import nn, optim
 
 import shardplan as sp
-from shardplan.comm.group import Group
+from shardplan.comm.gloo import GlooGroup
 
 
 def by_name(model):
@@ -151,7 +151,7 @@ def step_silently(options):
     torch.manual_seed(rank())
     sp.parallelize(model, x, strategy="tensor", machine=SLOW_CORES)
     loss_of(model(x)).backward()
-    with torch.profiler.profile() as profile, mock.patch.object(Group, "exchange", side_effect=AssertionError):
+    with torch.profiler.profile() as profile, mock.patch.object(GlooGroup, "exchange", side_effect=AssertionError):
         optim.AdamW(model.parameters(), **options).step()
     return {event.name for event in profile.events()}
 

@@ -91,7 +91,7 @@ def test_under_plain_python_it_is_one_rank():
 
 def measure_twice():
     first = sp.Machine.measure(refresh=True)
-    with mock.patch("shardplan.calibrate.profile.device_rates", side_effect=AssertionError("measured again")):
+    with mock.patch("shardplan.calibrate.measuring.device_rates", side_effect=AssertionError("measured again")):
         model, x = models.mlp()
         assert sp.plan_of(sp.parallelize(model, x)).machine == first != sp.Machine()
     return first

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardplan as sp
 from shardplan import B, S
 from shardplan.api.sharding import shard_model
+from shardplan.comm.default_job import default_job
 
 each_time = pytest.mark.parametrize("when", ["before", "after"])
 
@@ -372,7 +373,7 @@ def test_sharding_makes_no_reference_cycle(ranks):
         model.a.weight.register_hook(lambda g: g)
         gc.disable()
         try:
-            shard_model(model, plan, torch.device("cpu"))
+            shard_model(model, plan, default_job().on(plan.mesh), torch.device("cpu"))
             model.b.load_state_dict({"bias": torch.ones(6)}, assign=True, strict=False)
             model(batch()).sum().backward()
             watched = [weakref.ref(x) for x in (*model.modules(), *model.parameters(), model.a.weight._local)]

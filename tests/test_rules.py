@@ -8,7 +8,7 @@ from support.stand_ins import cuda_stand_ins
 import shardplan as sp
 import shardplan.moe  # It registers every rule.
 from shardplan import B, P, Rule, S, sample
-from shardplan.core.signatures import Linear, Split
+from shardplan.layout.signatures import Linear, Split
 from shardplan.ops import registry
 from shardplan.ops.calls import call_of
 

@@ -19,9 +19,9 @@ def events_of_a_backward(width):
     loss = loss_of(pair(model, x, strategy="data")[0](x))
     events, start = [], transfers.start
 
-    def starting(steps, *rest):
+    def starting(job_mesh, steps, *rest):
         events.append(f"start {len(steps)}")
-        finish = start(steps, *rest)
+        finish = start(job_mesh, steps, *rest)
         return lambda: (events.append("finish"), finish())[1]
 
     class Matmuls(TorchDispatchMode):

@@ -1,8 +1,11 @@
 """What `shardplan._torch` relies on in torch's private APIs. A new torch that breaks one fails here, by name."""
 
+import ast
 import copy
+import re
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import shardplan as sp
-from shardplan._torch import autograd, bindings, engine, fake, modes, modules, schema, subclass, tracing
+from shardplan._torch import autograd, engine, fake, inductor, modes, modules, schema, subclass, tracing
 from shardplan._torch.bindings import is_unwatched
 from shardplan._torch.threads import parallel_region
 from shardplan.ops.calls import mapped
@@ -30,10 +33,32 @@ def test_schemas_tell_views_writes_and_pure_forms():
     assert schema.decomposition(aten.linear.default)(torch.ones(2), torch.ones(1, 2)) == 2
 
 
-def test_a_binding_is_used_only_if_it_reaches_the_same_op():
-    x = torch.ones(2)
-    assert bindings.fastest_binding(aten.add.Tensor, [x, x]) is torch.add
-    assert bindings.fastest_binding(aten.add.Scalar, [x, 2]) is not torch.add
+def test_private_torch_is_used_in_one_package_alone():
+    """An op's name is no private name, even if it starts with an underscore."""
+    source, found = Path(subclass.__file__).parents[1], []
+    for path in source.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "_torch" else ():
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{each.name}".lstrip(".") for each in node.names]
+            private = re.compile(r"(torch(?!\.ops)|Tensor|nn|dist|F)(\.\w+)*\._[a-zA-Z]")
+            found += [f"{path.name}: {name}" for name in names if private.match(name)]
+    assert not found
+
+
+def test_inductor_compiles_a_function_without_dynamo():
+    x = torch.randn(3, 4)
+    if inductor.missing_compiler(x.device):
+        pytest.skip("needs a C++ compiler")
+    compiled = inductor.compiled(lambda x: [x.sin() + 1], ((x.shape, x.stride(), x.dtype, x.device),))
+    torch.testing.assert_close(list(compiled(x)), [x.sin() + 1])
+
+
+def test_compiled_modules_and_sparse_tensors_can_be_opened():
+    model = nn.Linear(2, 2)
+    assert modules.inside_compiled(torch.compile(model)) is model and modules.inside_compiled(model) is None
+    x = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,), check_invariants=True)
+    assert [each.tolist() for each in subclass.sparse_parts(x)] == [[[0, 0]], [1, 2]]
 
 
 def test_a_detached_tensor_of_another_class_shares_memory_and_version():

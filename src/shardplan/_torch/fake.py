@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardplan.core.strides import extent
+from shardplan.layout.strides import extent
 
 
 class DispatchMode(TorchDispatchMode):
@@ -36,6 +36,8 @@ def compiler_is_imported() -> bool:
 
 DEPENDS_ON_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 """What `results_of` raises if only the data can tell."""
+REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+"""What torch raises for a call that it refuses, or can't make without data."""
 
 
 @cache

@@ -53,3 +53,8 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
 def load_assigns(metadata: dict[str, Any]) -> bool:
     """In a pre-hook of `load_state_dict`: whether it was called with `assign=True`."""
     return metadata.get("assign_to_params_buffers", False)
+
+
+def inside_compiled(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` was given, if this is what it returned."""
+    return module._modules.get("_orig_mod")

@@ -19,3 +19,9 @@ def report_overflow(found: bool) -> None:
             verdict = torch.full_like(scaler._scale, found)
             scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {verdict.device: verdict}
             return
+
+
+class HandlesScaling:
+    """For an optimizer: a `GradScaler` leaves unscaling and skipping to its `step`."""
+
+    _step_supports_amp_scaling = True

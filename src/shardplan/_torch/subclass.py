@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._mode_utils import no_dispatch
 
-from shardplan.core.strides import extent
+from shardplan.layout.strides import extent
 
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 """`make_wrapper(cls, shape, strides, offset, memory_format, dtype, layout, device)`."""
@@ -17,6 +17,25 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
+
+assert_async: Any = torch._assert_async
+"""Raises, in its turn among the ops, unless a tensor is true."""
+
+
+class RefusesStoring:
+    """Pickle and `torch.distributed.checkpoint` call `_refuse_storing` when they are given such a tensor."""
+
+    _refuse_storing: Callable[..., Any]
+
+    def __reduce_ex__(self, *args: Any) -> Any:
+        return self._refuse_storing()
+
+    __create_write_items__ = __create_chunk_list__ = __get_tensor_shard__ = __reduce_ex__
+
+
+def sparse_parts(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values of a sparse tensor, as they are, even if an index is repeated."""
+    return x._indices(), x._values()
 
 
 def detached_as(cls: type, tensor: torch.Tensor) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,14 +16,16 @@ from shardplan.capture.copies import copies, without_global_hooks
 from shardplan.capture.indices import check_indices
 from shardplan.capture.rehearsal import CantPlan, Rehearsal
 from shardplan.capture.writer import Library
-from shardplan.core.errors import ShardplanError
-from shardplan.core.graph import Graph
-from shardplan.core.mesh import Mesh
-from shardplan.core.source import where_raised
+from shardplan.comm import rng
+from shardplan.eager.global_tensor import GlobalTensor, gather
 from shardplan.engine.leaves import Arguments, by_key, leaves
+from shardplan.errors import ShardplanError
+from shardplan.host.source import where_raised
+from shardplan.ir.graph import Graph
+from shardplan.layout.mesh import Mesh
 from shardplan.moe.hugging_face import take_over_experts
-from shardplan.tensor import stream
-from shardplan.tensor.global_tensor import GlobalTensor, gather
+
+_log = logging.getLogger(__name__)
 
 _MOST_MODULES = 20_000
 
@@ -102,13 +105,18 @@ def rehearse(
 def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with_hooks: bool) -> Capture:
     graph = obstacle = None
     rehearsal.add_sources([x for _, x in leaves(by_key(*arguments)) if isinstance(x, Tensor)])
-    same_generators = stream.restoring(stream.generators_of(rehearsal.device), python=True)
+    same_generators = rng.restoring(rng.generators_of(rehearsal.device), python=True)
     with same_generators, torch.inference_mode(False), torch.enable_grad(), contextlib.closing(rehearsal):
         try:
             graph = _graph(rehearsal, *copies(model, arguments, with_hooks))
         except CantPlan as error:
             obstacle = f"{error}{where_raised(error.__cause__ or error)}"
         writes = rehearsal.writer.checkpoint_writes
+    if graph is None:
+        _log.info("captured no graph of %s: it %s", type(model).__name__, obstacle)
+    else:
+        _log.info("captured %s: %d ops", type(model).__name__, len(graph.live))
+        _log.debug("%s", graph)
     return Capture(graph, obstacle, rehearsal.pinned_mesh, rehearsal.library, writes)
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from shardplan._torch import modules
-from shardplan.comm import world
-from shardplan.comm.agreement import from_first
+from shardplan.comm.agreement import broadcast_object
+from shardplan.comm.job import Job
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
 
@@ -89,31 +89,34 @@ def held_facts(model: nn.Module) -> dict[str, str]:
         notes = [f"shape {tuple(x.shape)}", str(x.dtype)]
         if isinstance(x, Tensor):
             notes += [str(x.layout), f"on the {x.device.type}"]
-            notes += [f"expanded from {tuple(_unexpanded(x).shape)}"] * (_unexpanded(x).shape != x.shape)
+            if _unexpanded(x).shape != x.shape:
+                notes.append(f"expanded from {tuple(_unexpanded(x).shape)}")
         elif not x.flags.writeable:
             notes.append(f"read-only, with checksum {zlib.crc32(x.tobytes()):08x}")
         facts[f"the model's {name}"] = ", ".join(notes)
     return facts
 
 
-def take_first_ranks_values(model: nn.Module) -> None:
+def take_first_ranks_values(job: Job, model: nn.Module) -> None:
     """In place, so that whatever else refers to the same memory sees them too."""
-    for x in held_data(model).values() if world.size() > 1 else ():
+    if job.size == 1:
+        return
+    for x in held_data(model).values():
         if isinstance(x, np.ndarray):
-            if x.flags.writeable and (first := from_first(x)).tobytes() != x.tobytes():
+            if x.flags.writeable and (first := broadcast_object(job, x)).tobytes() != x.tobytes():
                 x[...] = first
         elif not x.is_meta:
             with torch.inference_mode(x.is_inference()), torch.no_grad():
-                _take_first_ranks(x)
+                _take_first_ranks(job, x)
 
 
-def _take_first_ranks(x: Tensor) -> None:
+def _take_first_ranks(job: Job, x: Tensor) -> None:
     if x.layout != torch.strided or x.is_quantized:
-        x.copy_(from_first(x.detach().cpu()))
+        x.copy_(broadcast_object(job, x.detach().cpu()))
         return
     target = _unexpanded(x.data)
     first = target.clone(memory_format=torch.contiguous_format)
-    world.everyone(x.device).broadcast(first, "a broadcast of rank 0's tensor")
+    job.everyone(x.device).broadcast(first, "a broadcast of rank 0's tensor")
     target.copy_(first)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from shardplan.comm.default_job import default_job
 from shardplan.engine.batches import Padding, join_batch
 
 Batch = TypeVar("Batch")
@@ -21,4 +22,4 @@ def join(batch: Batch, *, padding: Padding | None = None) -> Batch:
 
     `padding` gives, by key or position, the values that pad the ends of tensors whose other dims differ between ranks.
     """
-    return join_batch(batch, padding)
+    return join_batch(default_job(), batch, padding)

@@ -15,16 +15,16 @@ from shardplan.api.held import held_data
 from shardplan.api.sharding import replace_parameter, restore_parameter
 from shardplan.api.shared_memory import model_aliases
 from shardplan.checkpoint.weights import Weights
-from shardplan.comm import world
+from shardplan.comm import rng
 from shardplan.comm.agreement import failing_together
-from shardplan.core.errors import ShardplanError, ShardplanWarning
-from shardplan.core.names import modules_around
-from shardplan.core.plan import Plan
-from shardplan.core.sbp import replicated
-from shardplan.core.strides import memory_order
-from shardplan.tensor import stream
-from shardplan.tensor.creation import allocate
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.comm.job import Job, JobMesh
+from shardplan.eager.creation import allocate
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError, ShardplanWarning, first_few
+from shardplan.ir.names import modules_around
+from shardplan.ir.plan import PlanSpec
+from shardplan.layout.sbp import replicated
+from shardplan.layout.strides import memory_order
 
 
 def tensor_names(model: nn.Module) -> dict[str, list[str]]:
@@ -42,7 +42,7 @@ def _tensor(model: nn.Module, name: str) -> Tensor:
     return getattr(model.get_submodule(owner), leaf)
 
 
-def match_weights(model: nn.Module, weights: Weights) -> dict[str, str]:
+def match_weights(job: Job, model: nn.Module, weights: Weights) -> dict[str, str]:
     """The key of each parameter and persistent buffer. Only a head on a Hugging Face base model may be missing."""
     prefix, stored, keys, missing = getattr(model, "base_model_prefix", ""), model.state_dict(), {}, []
     for name, names in tensor_names(model).items():
@@ -58,17 +58,22 @@ def match_weights(model: nn.Module, weights: Weights) -> dict[str, str]:
     headless = (
         prefix and hasattr(model, prefix) and not any(n.startswith(prefix) and "pooler" not in n for n in missing)
     )
-    text = f"{weights.path} lacks {', '.join(missing[:4])}" + f" and {len(missing) - 4} more" * (len(missing) > 4)
+    text = f"{weights.path} lacks {first_few(missing, 4)}"
     if missing and not (headless and keys):
         spare = [key for key in weights.shapes if key not in keys.values()]
         raise ShardplanError(f"{text}.{f' It has {spare[0]} instead.' if spare else ''} Pass this model's weights.")
-    if missing and world.rank() == 0:
+    if missing and job.rank == 0:
         warnings.warn(f"{text}, so the model initialises them.", ShardplanWarning, stacklevel=3)
     return keys
 
 
 def materialize(
-    model: nn.Module, plan: Plan, device: torch.device, weights: Weights | None, keys: Mapping[str, str]
+    model: nn.Module,
+    plan: PlanSpec,
+    job_mesh: JobMesh,
+    device: torch.device,
+    weights: Weights | None,
+    keys: Mapping[str, str],
 ) -> None:
     """Give this rank its shard of each tensor that is on the meta device or in `keys`; or else change nothing."""
     blank = [name for name in tensor_names(model) if name in keys or _tensor(model, name).is_meta]
@@ -83,7 +88,7 @@ def materialize(
             old = _tensor(model, name)
             if name in plan.layouts:
                 order = memory_order(old.shape, old.stride())
-                new = allocate(tuple(old.shape), plan.layouts[name], plan.mesh, old.dtype, device, order)
+                new = allocate(tuple(old.shape), plan.layouts[name], job_mesh, old.dtype, device, order)
                 undo.callback(restore_parameter, old, replace_parameter(old, new))
                 continue
             buffer = torch.empty_like(old, device=device)
@@ -95,15 +100,18 @@ def materialize(
                 old, view = held[name], alias.view(held[alias.source])
                 undo.callback(restore_parameter, old, replace_parameter(old, view))
         if unset := [name for name in names if name not in stored]:
-            generators = stream.generators_of(device)
-            with stream.restoring(generators, python=True), stream.following_first_rank(generators, python=True):
+            generators = rng.generators_of(device)
+            with (
+                rng.restoring(generators, python=True),
+                rng.following_first_rank(job_mesh.job, generators, python=True),
+            ):
                 _initialise(model, unset)
-        with failing_together("parallelize (reading the weights)"):
+        with failing_together(job_mesh.job, "parallelize (reading the weights)"):
             for name, key in keys.items():
                 assert weights is not None
                 x = _tensor(model, name)
                 local, layout = (x._local, x.sbp) if isinstance(x, GlobalTensor) else (x, replicated(plan.mesh.ndim))
-                weights.read(key, local, layout, plan.mesh)
+                weights.read(key, local, layout, job_mesh)
         undo.pop_all()
 
 

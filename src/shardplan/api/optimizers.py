@@ -17,9 +17,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from shardplan.comm import assumptions, world
-from shardplan.core.optimizers import FUSED_ITEMSIZES
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES
 
 _switched: WeakKeyDictionary[Any, list[dict[str, Any]]] = WeakKeyDictionary()
 
@@ -32,11 +31,12 @@ def prefer_fused_optimizers() -> None:
 
 
 def _assume_same_settings(optimizer: Any, args: Any, kwargs: Any) -> None:
-    for number, group in enumerate(optimizer.param_groups if world.size() > 1 else ()):
-        if any(isinstance(p, GlobalTensor) for p in group["params"]):
+    for number, group in enumerate(optimizer.param_groups):
+        job = next((p._job_mesh.job for p in group["params"] if isinstance(p, GlobalTensor)), None)
+        if job is not None and job.size > 1:
             settings = ", ".join(f"{name}={group[name]}" for name in optimizer.defaults if _is_numeric(group.get(name)))
             remedy = "Every rank must give the optimizer the same settings, and a scheduler the same numbers."
-            assumptions.assume(f"the settings of {type(optimizer).__name__}'s group {number}", settings, remedy)
+            job.assumptions.assume(f"the settings of {type(optimizer).__name__}'s group {number}", settings, remedy)
 
 
 def _is_numeric(setting: object) -> bool:
@@ -65,5 +65,6 @@ def _switch(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 def _switch_back(optimizer: Any, args: Any, kwargs: Any) -> None:
     """So that the script, and a state dict, see the settings that were given."""
-    for group in _switched.pop(optimizer, ()) if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
-        group["fused"] = None
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+        for group in _switched.pop(optimizer, ()):
+            group["fused"] = None

@@ -6,8 +6,8 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -15,37 +15,42 @@ from torch import nn
 from shardplan._torch.fake import compiler_is_imported
 from shardplan._torch.inductor import missing_compiler
 from shardplan.api import planning
-from shardplan.api.example import arguments_of, device_of, rehearse, whole_indices
+from shardplan.api.example import Capture, arguments_of, device_of, rehearse, whole_indices
 from shardplan.api.materialize import match_weights, materialize
 from shardplan.api.optimizers import prefer_fused_optimizers
+from shardplan.api.plans import Plan
 from shardplan.api.sharding import shard_model, sharding_facts
 from shardplan.api.shared_memory import with_shared_layouts
 from shardplan.calibrate import measure
 from shardplan.checkpoint.weights import Weights
 from shardplan.checkpoint.whole import save_pretrained
-from shardplan.comm import buffers, world
-from shardplan.comm.agreement import failing_together, from_all, from_first, require_same
+from shardplan.comm.agreement import all_gather_object, broadcast_object, failing_together, require_same
+from shardplan.comm.default_job import default_job
+from shardplan.comm.job import Job
 from shardplan.comm.progress import showing
-from shardplan.core.config import Config, config_from
-from shardplan.core.errors import ShardplanError, ShardplanWarning, ranks_text
-from shardplan.core.files import PathLike
-from shardplan.core.mesh import Mesh, check_mesh
-from shardplan.core.plan import Plan
-from shardplan.core.units import size_text
+from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, call_facts, describe
+from shardplan.engine.leaves import Arguments
 from shardplan.engine.local_inputs import check_inputs, join_arguments
 from shardplan.engine.methods import WeakMethod
 from shardplan.engine.model import ParallelModel, Setup
+from shardplan.errors import ShardplanError, ShardplanWarning, ranks_text
+from shardplan.executor.step import Target
+from shardplan.host.devices import checked_device, default_device
+from shardplan.host.memory import return_freed_memory
+from shardplan.ir.config import Config, config_from
+from shardplan.ir.files import PathLike
 from shardplan.kernels.matmul.op import compile_products
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.layout.machine import MachineSpec
+from shardplan.layout.mesh import Mesh, check_mesh
+from shardplan.planner.planning import mesh_shapes, replan_ops
+from shardplan.units import size_text
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _COMPILER_BYTES = 80 << 20
 """What importing torch's compiler adds to resident memory."""
-_ROOMY = 0.4
-"""A plan that needs at most this share of the memory leaves room for the gaps between blocks that are kept."""
 _STAGES = ("capturing the model", "measuring the machine", "searching for a plan", "sharding the parameters")
 
 
@@ -77,79 +82,143 @@ def parallelize(
     search. The other keywords are the settings of `Config`. On bad input every rank raises the same error, and the
     model stays as it was.
     """
-    imports = 0 if compiler_is_imported() else _COMPILER_BYTES
-    with _progress() as begin:
-        with failing_together("parallelize"):
-            config, device, arguments = config_from(settings), _device(model, device), arguments_of(example)
-            if "timeout" in settings:
-                world.set_timeout(config.timeout)
-            given = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
-            _check(model, mesh, given, config)
-            check_inputs(inputs, padding)
-            stored = None if weights is None else Weights(weights)
-            keys = match_weights(model, stored) if stored else {}
-            facts = {"mesh": mesh, "inputs": inputs, "padding": padding, "the device": device.type, **vars(config)}
-            facts |= {"the number of tensors that weights has for the model": len(keys), **_model_facts(model)}
-            facts |= sharding_facts(model)
-            if given is not None:
-                facts |= {"the plan's mesh": given.mesh} | {f"the plan for {k}": v for k, v in given.layouts.items()}
-        require_same(facts, "Every rank must build the same model, and pass parallelize the same settings.")
-        world.start(device)
-        if inputs == "local":
-            arguments, _ = join_arguments(*arguments, padding := dict(padding or {}))
-        require_same({f"the example's {name}": fact for name, fact in call_facts(*arguments).items()}, SAME_BATCH)
-        wholes, mesh = whole_indices(arguments), given.mesh if given else mesh
-        with failing_together("parallelize (capturing the model)"):
-            captured = rehearse(model, arguments, wholes, device, mesh or Mesh(world.size()), config.ignore_pins)
-            mesh = planning.mesh_for(captured, mesh)
-            if mesh is not None:
-                world.coordinate(mesh)
-        compiled = config.compile and _can_compile(device)
+    job, imports = default_job(), 0 if compiler_is_imported() else _COMPILER_BYTES
+    with _progress(job) as begin:
+        request = _checked_request(job, model, example, mesh, plan, inputs, padding, weights, device, settings)
+        job.network.start(request.device)
+        captured, mesh = _capture(job, model, request)
+        compiled = request.config.compile and _can_compile(job, request.device)
         begin(1)
-        machine = config.machine or (given.machine if given else measure(device))
-        if config.memory_limit and device.type == "cpu" and not config.machine:
-            machine = dataclasses.replace(machine, reserved_memory=machine.reserved_memory + imports)
+        machine = _machine(job, request, imports)
         begin(2)
-        with failing_together("parallelize (planning)", alone=True):
-            if world.rank() == 0 and given:
-                given = planning.renewed(given, captured, config)
-            elif world.rank() == 0:
-                meshes = [mesh] if mesh else planning.mesh_shapes(world.size(), machine, config)
-                given = planning.search(model, captured, meshes, machine, config)
-        chosen = from_first(given)
-        assert chosen is not None
-        chosen = with_shared_layouts(chosen, model, planning.pins_of(model, chosen.mesh, config))
+        chosen = _agreed_plan(job, model, request, captured, mesh, machine)
         begin(3)
-        if device.type == "cpu" and (config.memory_limit or chosen.memory_limit not in (None, machine.memory)):
-            compile_products()
-            buffers.return_freed_memory()
-        materialize(model, chosen, device, stored, keys)
-        shard_model(model, chosen, device)
-        if device.type == "cpu" and 0 < chosen.peak_memory <= _ROOMY * (machine.memory or 0):
-            buffers.keep_freed_memory()
-        setup = Setup(chosen, device, padding, compiled, config.ignore_pins)
+        is_limited = bool(request.config.memory_limit) or chosen.memory_limit not in (None, machine.memory)
+        target = Target(job.on(chosen.mesh), None, returns_memory=is_limited and request.device.type == "cpu")
+        _shard(model, request, chosen, target)
+        setup = Setup(chosen, target, request.device, request.padding, compiled, request.config.ignore_pins)
         ParallelModel(setup, captured.library, captured.checkpoint_writes).install(model)
         prefer_fused_optimizers()
         if hasattr(type(model), "save_pretrained"):
-            vars(model)["save_pretrained"] = WeakMethod(model, save_pretrained)
+            vars(model)["save_pretrained"] = WeakMethod(model, _save_pretrained)
     return model
+
+
+class _Request(NamedTuple):
+    """The arguments of `parallelize`, checked, and known to be the same on all ranks."""
+
+    config: Config
+    device: torch.device
+    arguments: Arguments
+    mesh: Mesh | None
+    plan: Plan | None
+    padding: Padding | None
+    """None unless inputs are local."""
+    weights: Weights | None
+    weight_keys: Mapping[str, str]
+
+
+def _checked_request(
+    job: Job,
+    model: nn.Module,
+    example: Any,
+    mesh: Mesh | None,
+    plan: Plan | PathLike | None,
+    inputs: str,
+    padding: Padding | None,
+    weights: PathLike | None,
+    wanted_device: Any,
+    settings: Mapping[str, Any],
+) -> _Request:
+    with failing_together(job, "parallelize"):
+        config, device, arguments = config_from(settings), _device(model, wanted_device), arguments_of(example)
+        if "timeout" in settings:
+            job.network.timeout = config.timeout
+        given = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
+        _check(job, model, mesh, given, config)
+        check_inputs(inputs, padding)
+        stored = None if weights is None else Weights(weights)
+        keys = match_weights(job, model, stored) if stored else {}
+        facts = {"mesh": mesh, "inputs": inputs, "padding": padding, "the device": device.type, **vars(config)}
+        facts |= {"the number of tensors that weights has for the model": len(keys), **_model_facts(model)}
+        facts |= sharding_facts(model)
+        if given is not None:
+            facts |= {"the plan's mesh": given.mesh} | {f"the plan for {k}": v for k, v in given.layouts.items()}
+    require_same(job, facts, "Every rank must build the same model, and pass parallelize the same settings.")
+    padding = dict(padding or {}) if inputs == "local" else None
+    return _Request(config, device, arguments, given.mesh if given else mesh, given, padding, stored, keys)
+
+
+def _capture(job: Job, model: nn.Module, request: _Request) -> tuple[Capture, Mesh | None]:
+    """With the mesh, if that is settled."""
+    arguments, mesh = request.arguments, request.mesh
+    if request.padding is not None:
+        arguments, _ = join_arguments(job.all_ranks, *arguments, request.padding)
+    require_same(job, {f"the example's {name}": fact for name, fact in call_facts(*arguments).items()}, SAME_BATCH)
+    wholes, ignore_pins = whole_indices(arguments), request.config.ignore_pins
+    with failing_together(job, "parallelize (capturing the model)"):
+        captured = rehearse(model, arguments, wholes, request.device, mesh or job.all_ranks.mesh, ignore_pins)
+        mesh = planning.mesh_for(captured, mesh)
+        if mesh is not None:
+            job.on(mesh)
+    return captured, mesh
+
+
+def _machine(job: Job, request: _Request, imported_bytes: int) -> MachineSpec:
+    if request.config.machine:
+        return request.config.machine
+    machine = request.plan.machine if request.plan else measure(job, request.device)
+    if request.config.memory_limit and request.device.type == "cpu":
+        return dataclasses.replace(machine, reserved_memory=machine.reserved_memory + imported_bytes)
+    return machine
+
+
+def _agreed_plan(
+    job: Job, model: nn.Module, request: _Request, captured: Capture, mesh: Mesh | None, machine: MachineSpec
+) -> Plan:
+    """Rank 0 plans for all."""
+    config, plan = request.config, request.plan
+    with failing_together(job, "parallelize (planning)", alone=True):
+        if job.rank == 0 and plan is None:
+            meshes = [mesh] if mesh else mesh_shapes(job.size, machine, config)
+            plan = planning.search(model, captured, meshes, machine, config)
+        elif job.rank == 0 and plan is not None and captured.graph is not None:
+            replanned = replan_ops(plan, captured.graph, config)
+            plan = plan if replanned is plan else Plan._of(replanned)
+    plan = broadcast_object(job, plan)
+    assert plan is not None
+    return with_shared_layouts(plan, model, planning.pins_of(model, plan.mesh, config))
+
+
+def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> None:
+    if target.returns_memory:
+        compile_products()
+        return_freed_memory()
+    materialize(model, plan, target.job_mesh, request.device, request.weights, request.weight_keys)
+    shard_model(model, plan, target.job_mesh, request.device)
+    if request.device.type == "cpu":
+        return_freed_memory()
+
+
+def _save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    save_pretrained(default_job(), model, *args, **kwargs)
 
 
 def _device(model: nn.Module, wanted: Any) -> torch.device:
     own = device_of(model)
-    return world.default_device() if wanted is None and own.type == "meta" else world.checked_device(wanted or own)
+    return default_device() if wanted is None and own.type == "meta" else checked_device(wanted or own)
 
 
-def _can_compile(device: torch.device) -> bool:
+def _can_compile(job: Job, device: torch.device) -> bool:
     """On all ranks or on none, as replicas must get the same bits."""
-    missing = from_all(missing_compiler(device))
-    if (lacking := [rank for rank, each in enumerate(missing) if each]) and world.rank() == 0:
+    missing = all_gather_object(job, missing_compiler(device))
+    if (lacking := [rank for rank, each in enumerate(missing) if each]) and job.rank == 0:
         text = f"compile=True needs {missing[lacking[0]]}, which {ranks_text(lacking)} can't find."
         warnings.warn(f"{text} The model runs uncompiled.", ShardplanWarning, stacklevel=3)
     return not lacking
 
 
-def _check(model: nn.Module, mesh: Mesh | None, plan: Plan | None, config: Config) -> None:
+def _check(job: Job, model: nn.Module, mesh: Mesh | None, plan: Plan | None, config: Config) -> None:
     for name, p in model.named_parameters():
         if isinstance(p, GlobalTensor):
             raise ShardplanError(
@@ -160,13 +229,13 @@ def _check(model: nn.Module, mesh: Mesh | None, plan: Plan | None, config: Confi
                 f"The parameter {name} is not a plain dense tensor. Pass the model before any other library wraps it."
             )
     if mesh is not None:
-        world.coordinate(check_mesh(mesh))
+        job.on(check_mesh(mesh))
     if plan is None:
         return
     if not isinstance(plan, Plan):
         raise ShardplanError(f"plan must be a Plan or the path of one, not {type(plan).__name__}.")
-    if mesh not in (None, plan.mesh) or plan.mesh.size != world.size():
-        here = f"mesh={mesh} was given" if mesh else f"this job has {world.size()} rank(s)"
+    if mesh not in (None, plan.mesh) or plan.mesh.size != job.size:
+        here = f"mesh={mesh} was given" if mesh else f"this job has {job.size} rank(s)"
         raise ShardplanError(f"The plan is for {plan.mesh}, but {here}. Plan again for this mesh.")
     shapes = planning.shapes_of(model)
     for name in {**shapes, **plan.shapes}:
@@ -191,9 +260,9 @@ def _model_facts(model: nn.Module) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[int], None]]:
+def _progress(job: Job) -> Iterator[Callable[[int], None]]:
     """Gives the function that begins a stage."""
-    with showing(_STAGES[0], len(_STAGES)) as bar:
+    with showing(job, _STAGES[0], len(_STAGES)) as bar:
 
         def begin(stage: int) -> None:
             bar.n = stage

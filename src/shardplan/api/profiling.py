@@ -8,16 +8,16 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from shardplan.core.plan import Plan
-from shardplan.core.units import time_text
 from shardplan.engine.model import parallel_model_of
 from shardplan.engine.observers import Tally
+from shardplan.ir.plan import PlanSpec
+from shardplan.units import time_text
 
 
 class Profile:
     """What `profile` has seen on this rank. It prints as a table."""
 
-    def __init__(self, tally: Tally, plan: Plan) -> None:
+    def __init__(self, tally: Tally, plan: PlanSpec) -> None:
         self._tally, self._plan = tally, plan
 
     @property
@@ -42,7 +42,7 @@ class Profile:
     @property
     def predicted(self) -> float:
         """Seconds of a forward and a backward on the example."""
-        return self._plan.compute_time + self._plan.communication_time
+        return self._plan.forecast.compute_time + self._plan.forecast.communication_time
 
     @property
     def measured(self) -> float:

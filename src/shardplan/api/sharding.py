@@ -10,22 +10,22 @@ from torch import Tensor, nn
 from shardplan._torch import autograd, modules
 from shardplan.api.held import held_data, held_facts, take_first_ranks_values
 from shardplan.api.shared_memory import aliases_among, model_aliases
-from shardplan.core.errors import ShardplanError
-from shardplan.core.mesh import Mesh
-from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout
-from shardplan.core.strides import memory_order
-from shardplan.engine.ddp import check_holds_no_ddp, refuse_ddp_around
-from shardplan.tensor.distribution import first_ranks_shard
-from shardplan.tensor.form import dense_form
-from shardplan.tensor.global_tensor import (
+from shardplan.comm.job import JobMesh
+from shardplan.eager.distribution import first_ranks_shard
+from shardplan.eager.global_tensor import (
     GlobalTensor,
-    in_memory_order,
     shard_of,
     skipping_none,
     skipping_unreached,
     wrap,
 )
+from shardplan.eager.meta import dense_meta
+from shardplan.engine.ddp import check_holds_no_ddp, refuse_ddp_around
+from shardplan.errors import ShardplanError
+from shardplan.interpreter.kernels import in_memory_order
+from shardplan.ir.plan import PlanSpec
+from shardplan.layout.sbp import Layout
+from shardplan.layout.strides import memory_order
 
 
 def sharding_facts(model: nn.Module) -> dict[str, str]:
@@ -35,7 +35,7 @@ def sharding_facts(model: nn.Module) -> dict[str, str]:
     return held_facts(model) | shared
 
 
-def shard_model(model: nn.Module, plan: Plan, device: torch.device) -> None:
+def shard_model(model: nn.Module, plan: PlanSpec, job_mesh: JobMesh, device: torch.device) -> None:
     """Every rank takes rank 0's values. Parameters stay the same objects, so ties and optimizers go on working."""
     aliases, parameters, held = model_aliases(model), dict(model.named_parameters()), held_data(model)
     with torch.inference_mode(False), torch.no_grad():
@@ -45,17 +45,17 @@ def shard_model(model: nn.Module, plan: Plan, device: torch.device) -> None:
                 if name in aliases:
                     value = aliases[name].view(parameters[aliases[name].source])  # type: ignore[arg-type]
                 else:
-                    local = first_ranks_shard(parameter.to(device), layout, plan.mesh)
-                    value = _sharded(local, parameter, layout, plan.mesh)
+                    local = first_ranks_shard(parameter.to(device), layout, job_mesh)
+                    value = _sharded(local, parameter, layout, job_mesh)
                 replace_parameter(parameter, value)
                 if grad is not None:
-                    local = first_ranks_shard(grad.to_dense().to(device), layout, plan.mesh)
-                    parameter.grad = _sharded(local, parameter, layout, plan.mesh)
+                    local = first_ranks_shard(grad.to_dense().to(device), layout, job_mesh)
+                    parameter.grad = _sharded(local, parameter, layout, job_mesh)
             parameter._compressed_axes = plan.compressed.get(name, ())  # type: ignore[attr-defined]
         for name in aliases.keys() - parameters.keys():
             replace_parameter(held[name], aliases[name].view(parameters[aliases[name].source]))  # type: ignore[arg-type]
         _move_buffers(model, device)
-    take_first_ranks_values(model)
+    take_first_ranks_values(job_mesh.job, model)
     for module in model.modules():
         if next(module.parameters(), None) is not None:
             module.register_load_state_dict_pre_hook(_shard_assigned)
@@ -69,9 +69,9 @@ def _move_buffers(model: nn.Module, device: torch.device) -> None:
         table.update({name: moved[x] for name, x in table.items() if x in moved})
 
 
-def _sharded(local: Tensor, like: Tensor, layout: Layout, mesh: Mesh) -> GlobalTensor:
+def _sharded(local: Tensor, like: Tensor, layout: Layout, job_mesh: JobMesh) -> GlobalTensor:
     order = memory_order(like.shape, like.stride())
-    return wrap(in_memory_order(local, order), dense_form(like.shape, local, mesh, layout, order))
+    return wrap(in_memory_order(local, order), dense_meta(like.shape, local, job_mesh, layout, order))
 
 
 def replace_parameter(parameter: Tensor, value: GlobalTensor) -> Tensor:
@@ -126,7 +126,7 @@ def _shard_assigned(module: nn.Module, state: dict[str, Any], prefix: str, metad
         if key in aliases:
             value = aliases[key].view(state[aliases[key].source])
         elif key in plain:
-            value = _sharded(shard_of(given.detach(), old.sbp, old.mesh).clone(), given, old.sbp, old.mesh)
+            value = _sharded(shard_of(given.detach(), old.sbp, old._job_mesh).clone(), given, old.sbp, old._job_mesh)
         else:
             value = given
         state[key] = value if isinstance(value, nn.Parameter) else nn.Parameter(value, requires_grad=False)

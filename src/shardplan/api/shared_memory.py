@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from shardplan.api.held import held_data
-from shardplan.core.errors import ShardplanError
-from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout, S
-from shardplan.core.shards import Shape
-from shardplan.core.strides import memory_order
-from shardplan.tensor.addresses import overlap, permutation, span
-from shardplan.tensor.form import dense_form
-from shardplan.tensor.global_tensor import GlobalTensor, wrap_view
+from shardplan.api.plans import Plan
+from shardplan.eager.addresses import overlap, permutation, span
+from shardplan.eager.global_tensor import GlobalTensor, wrap_view
+from shardplan.eager.meta import dense_meta
+from shardplan.errors import ShardplanError
+from shardplan.layout.sbp import Layout, S
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import memory_order
 
 
 class Alias(NamedTuple):
@@ -37,7 +37,7 @@ class Alias(NamedTuple):
 
     def view(self, source: GlobalTensor) -> GlobalTensor:
         shape, strides = (tuple(each[dim] for dim in self.dims) for each in (source.shape, source.stride()))
-        form = dense_form(shape, source, source.mesh, self.layout(source.sbp), memory_order(shape, strides))
+        form = dense_meta(shape, source, source._job_mesh, self.layout(source.sbp), memory_order(shape, strides))
         return wrap_view(source._local.permute(self.dims), form, source)
 
 

@@ -13,14 +13,15 @@ from shardplan._torch import autograd, modules
 from shardplan.api.example import arguments_of, device_of
 from shardplan.api.parallelize import parallelize
 from shardplan.api.planning import plan_of
+from shardplan.api.plans import Plan
 from shardplan.api.structure import take_apart
+from shardplan.comm import rng
 from shardplan.comm.agreement import failing_together
-from shardplan.core.errors import ShardplanError
-from shardplan.core.plan import Plan
+from shardplan.comm.default_job import default_job
+from shardplan.eager.global_tensor import GlobalTensor, gather
 from shardplan.engine.leaves import Arguments, indices_text, leaves, with_leaves
 from shardplan.engine.local_inputs import check_inputs, join_arguments
-from shardplan.tensor import stream
-from shardplan.tensor.global_tensor import GlobalTensor, gather
+from shardplan.errors import ShardplanError
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _GRADIENT_FLOOR = 0.01
@@ -33,13 +34,14 @@ def verify(model: nn.Module, example: Any, **settings: Any) -> Plan:
     otherwise returns the plan that it checked. In float32 a tensor may be off by 1e-4 of its largest entry, and a
     gradient by 1e-4 of 1% of the largest gradient if that is more. Dropout is turned off in both copies.
     """
-    with failing_together("verify"):
+    job = default_job()
+    with failing_together(job, "verify"):
         device_of(model)
         arguments = arguments_of(example)
         check_inputs(inputs := settings.pop("inputs", "global"), padding := settings.pop("padding", None))
         plain, parallel = (_without_dropout(copy.deepcopy(model)) for _ in range(2))
     if inputs == "local":
-        arguments, _ = join_arguments(*arguments, padding)
+        arguments, _ = join_arguments(job.all_ranks, *arguments, padding)
     parallelize(parallel, arguments[0] or arguments[1], **settings)
     device = device_of(parallel)
     for module, twin in zip(plain.modules(), parallel.modules(), strict=True):
@@ -49,18 +51,18 @@ def verify(model: nn.Module, example: Any, **settings: Any) -> Plan:
     for own, given in zip(plain.parameters(), parallel.parameters(), strict=True):
         autograd.swap(own, nn.Parameter(gather(given.detach()), own.requires_grad))
     wholes = with_leaves(lambda _, x: _leaf(x, gather), arguments)
-    generators = stream.generators_of(device)
-    with stream.restoring(generators, python=True), torch.enable_grad():
-        with stream.following_first_rank(generators, python=True), stream.restoring(generators, python=True):
-            before = stream.state_digest(generators)
+    generators = rng.generators_of(device)
+    with rng.restoring(generators, python=True), torch.enable_grad():
+        with rng.following_first_rank(job, generators, python=True), rng.restoring(generators, python=True):
+            before = rng.state_digest(generators)
             expected = dict(_step(plain, wholes))
-            draws = stream.state_digest(generators) != before
+            draws = rng.state_digest(generators) != before
         found = dict(_step(parallel, arguments))
-    with failing_together("verify"):
+    with failing_together(job, "verify"):
         _compare(
             expected,
             found,
-            " The model draws random numbers, which differ when it is split: verify it in eval()." * draws,
+            " The model draws random numbers, which differ when it is split: verify it in eval()." if draws else "",
         )
     return plan_of(parallel)
 

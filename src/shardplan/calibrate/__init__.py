@@ -1,5 +1,5 @@
 """Measuring the machine at hand."""
 
-from shardplan.calibrate.profile import measure, measure_alone
+from shardplan.calibrate.measuring import measure, measure_alone
 
 __all__ = ["measure", "measure_alone"]

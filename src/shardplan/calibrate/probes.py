@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
+from shardplan.comm.job import JobMesh
 from shardplan.comm.transfers import convert
-from shardplan.core.mesh import Mesh
-from shardplan.core.routes import route
-from shardplan.core.sbp import B, P, S
-from shardplan.core.shards import local_shape
 from shardplan.kernels.matmul.op import matmul
+from shardplan.layout.routes import route
+from shardplan.layout.sbp import B, P, S
+from shardplan.layout.shards import local_shape
 
 
 def _seconds(run: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
@@ -33,7 +33,7 @@ def _seconds(run: Callable[[], object], device: torch.device, repeats: int = 5) 
 
 
 def device_rates(device: torch.device) -> dict[str, float]:
-    """The fields of `Machine` that describe one rank."""
+    """The fields of `MachineSpec` that describe one rank."""
     scale = 1 if device.type == "cpu" else 8
 
     def ones(*shape: int) -> torch.Tensor:
@@ -73,11 +73,12 @@ def _touch_fresh(size: int) -> None:
     torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)[:: mmap.PAGESIZE].fill_(1)
 
 
-def link_rates(mesh: Mesh, axis: int, device: torch.device) -> dict[str, tuple[float, float]]:
+def link_rates(job_mesh: JobMesh, axis: int, device: torch.device) -> dict[str, tuple[float, float]]:
     """The latency and bandwidth of each collective on one axis, from the conversions that plans use.
 
     All ranks must call this. The smaller size is past that of the messages that take a faster way than most.
     """
+    mesh = job_mesh.mesh
     n, found = mesh.shape[axis], {}
     for ends in ((S(0), B), (P, S(0)), (P, B), (S(0), S(1))):
         source, target = (tuple(sbp if each == axis else B for each in range(mesh.ndim)) for sbp in ends)
@@ -86,7 +87,9 @@ def link_rates(mesh: Mesh, axis: int, device: torch.device) -> dict[str, tuple[f
             shape = (n, max(1, entries // n**2) * n)
             shard = torch.ones(local_shape(shape, source, mesh), dtype=torch.float32, device=device)
             (step,) = route(shape, 4, source, target, mesh).steps
-            points.append((step.sent, _seconds(partial(convert, shard, shape, source, target, mesh), device, repeats)))
+            points.append(
+                (step.sent, _seconds(partial(convert, shard, shape, source, target, job_mesh), device, repeats))
+            )
         (few, short), (many, long) = points
         bandwidth = (many - few) / (long - short) if many > 2 * few and long > 2 * short else many / long
         found[step.kind.value] = max(short - few / bandwidth, short / 4), bandwidth

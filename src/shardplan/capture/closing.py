@@ -14,7 +14,7 @@ from shardplan.capture.stand_in import become
 from shardplan.capture.tape import Output, Source, Tape
 from shardplan.capture.variables import RealVariable, Variable
 from shardplan.capture.writer import Writer
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.eager.global_tensor import GlobalTensor
 
 
 class Closing:

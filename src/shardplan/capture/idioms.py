@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardplan._torch import modes
+from shardplan._torch.subclass import assert_async
 from shardplan.capture import pins
+from shardplan.capture.errors import CaptureError, NeedsValues, NotAnOp
 from shardplan.capture.invocation import function_name, replaced, tensors_among
 from shardplan.capture.metadata import getter
-from shardplan.capture.obstacle import NeedsValues, NotAnOp, Obstacle
 from shardplan.capture.stand_in import StandIn, exchange
-from shardplan.tensor.global_tensor import GlobalTensor, gather
+from shardplan.eager.global_tensor import GlobalTensor, gather
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -79,7 +80,7 @@ def _new_tensor(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> An
 @_for(torch.as_strided, Tensor.as_strided, torch.as_strided_scatter, Tensor.as_strided_scatter)
 def _as_strided(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) > 3 + ("scatter" in function.__name__) or kwargs.get("storage_offset") is not None:
-        return recording.run_for_real(function, args, kwargs, Obstacle("addresses memory by an offset"))
+        return recording.run_for_real(function, args, kwargs, CaptureError("addresses memory by an offset"))
     return recording.record(function, args, kwargs)
 
 
@@ -150,7 +151,7 @@ def _apply_function(recording: Any, function: Any, args: Args, kwargs: Kwargs) -
         if any(recording.call(getter("requires_grad"), x) for x in arguments if isinstance(x, Tensor)):
             with recording.checkpointing():
                 return run(*arguments)
-    kind = NotAnOp if cls.__module__.startswith("torch.") and cls is not CheckpointFunction else Obstacle
+    kind = NotAnOp if cls.__module__.startswith("torch.") and cls is not CheckpointFunction else CaptureError
     return recording.run_for_real(modes.apply_unseen, args, kwargs, kind(f"applies the Function {cls.__name__}"))
 
 
@@ -165,9 +166,9 @@ def _one_hot(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     count = call(Tensor.item, count) if isinstance(count, Tensor) else count
     if count == -1:
         count = call(Tensor.item, call(Tensor.max, x)) + 1
-    call(torch._assert_async, call(Tensor.all, call(Tensor.ge, x, 0)), "Class values must be non-negative.")
+    call(assert_async, call(Tensor.all, call(Tensor.ge, x, 0)), "Class values must be non-negative.")
     smaller = call(Tensor.all, call(Tensor.lt, x, count))
-    call(torch._assert_async, smaller, "Class values must be smaller than num_classes.")
+    call(assert_async, smaller, "Class values must be smaller than num_classes.")
     classes = call(torch.arange, count, device=call(getter("device"), x))
     return call(Tensor.long, call(Tensor.eq, call(Tensor.unsqueeze, x, -1), classes))
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from shardplan._torch import schema
-from shardplan.core.errors import ShardplanError
-from shardplan.core.graph import Graph
+from shardplan.errors import ShardplanError
+from shardplan.ir.graph import Graph
 from shardplan.ops.kernel import with_arguments
 from shardplan.ops.registry import as_sequence, aten
 

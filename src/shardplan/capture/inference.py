@@ -19,8 +19,8 @@ from shardplan._torch import schema
 from shardplan._torch.fake import results_of
 from shardplan._torch.schema import Op
 from shardplan._torch.tracing import shadow
-from shardplan.core.shards import Shape
-from shardplan.core.strides import dense_strides, extent, memory_order
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import dense_strides, extent, memory_order
 from shardplan.ops.calls import mapped
 from shardplan.ops.registry import as_sequence, aten
 

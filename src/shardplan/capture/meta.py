@@ -7,12 +7,12 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from shardplan.core.rule import TensorSpec
-from shardplan.core.shards import Shape
-from shardplan.core.strides import memory_order
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import memory_order
 
 
-class Meta:
+class TensorMeta:
     """Equal ones are one object, so they hash fast."""
 
     __slots__ = ("__weakref__", "device", "dtype", "order", "requires_grad", "shape", "spec", "strides", "wrapper")
@@ -27,7 +27,7 @@ class Meta:
         self.wrapper = (self.spec.shape, strides, None, None, dtype, torch.strided, device)
         """The arguments that make a tensor of this geometry without data."""
 
-    def with_gradient(self, requires_grad: bool) -> Meta:
+    def with_gradient(self, requires_grad: bool) -> TensorMeta:
         return _interned(self.shape, self.strides, self.dtype, self.device, requires_grad)
 
     def outline(self) -> tuple[Any, ...]:
@@ -40,12 +40,12 @@ class Meta:
         return f"{self.dtype}{list(self.shape)} with strides {strides}" + " that requires grad" * self.requires_grad
 
 
-_metas: WeakValueDictionary[tuple[Any, ...], Meta] = WeakValueDictionary()
+_metas: WeakValueDictionary[tuple[Any, ...], TensorMeta] = WeakValueDictionary()
 
 
-def _interned(*fields: Any) -> Meta:
-    return _metas.get(fields) or _metas.setdefault(fields, Meta(*fields))
+def _interned(*fields: Any) -> TensorMeta:
+    return _metas.get(fields) or _metas.setdefault(fields, TensorMeta(*fields))
 
 
-def meta_of(x: torch.Tensor, device: torch.device | None = None) -> Meta:
+def meta_of(x: torch.Tensor, device: torch.device | None = None) -> TensorMeta:
     return _interned(x.shape, x.stride(), x.dtype, device or x.device, x.requires_grad)

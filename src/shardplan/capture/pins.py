@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.capture.obstacle import NotAnOp, Obstacle
+from shardplan.capture.errors import CaptureError, NotAnOp
 from shardplan.capture.stand_in import StandIn
-from shardplan.core.mesh import Mesh, check_mesh
-from shardplan.core.sbp import layout_text, replicated
-from shardplan.core.shards import check_layout
+from shardplan.eager import creation
+from shardplan.eager.distribution import distribute, from_local
+from shardplan.eager.global_tensor import GlobalTensor, gather
+from shardplan.layout.mesh import Mesh, check_mesh
+from shardplan.layout.sbp import layout_text, replicated
+from shardplan.layout.shards import check_layout
 from shardplan.ops.pins import PIN
-from shardplan.tensor import creation
-from shardplan.tensor.distribution import distribute, from_local
-from shardplan.tensor.global_tensor import GlobalTensor, gather
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -100,7 +100,7 @@ def _placement(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any
 
 def _local(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Shards differ between ranks, and a segment's plain tensors must not."""
-    recording.stop(Obstacle("works on a rank's own shard"))
+    recording.stop(CaptureError("works on a rank's own shard"))
     return (GlobalTensor.to_local if function is StandIn.to_local else function)(*args, **kwargs)
 
 
@@ -108,7 +108,7 @@ BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     distribute: _distribute,
     gather: _gather,
     creation.empty_like: _empty_like,
-    StandIn._placement: _placement,
+    StandIn._ask: _placement,
     **dict.fromkeys([StandIn.to_global, GlobalTensor.to_global], _to_global),
     **dict.fromkeys([StandIn.to_local, GlobalTensor.to_local, from_local], _local),
     **{getattr(creation, name): _factory for name in ("empty", "zeros", "ones", "full", "rand", "randn")},

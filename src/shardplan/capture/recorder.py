@@ -9,20 +9,18 @@ import torch
 from torch import Tensor
 
 from shardplan._torch import schema
-from shardplan._torch.fake import DEPENDS_ON_VALUES, DispatchMode
+from shardplan._torch.fake import DEPENDS_ON_VALUES, REFUSALS, DispatchMode
 from shardplan._torch.schema import Op
 from shardplan._torch.tracing import Shadow
+from shardplan.capture.errors import CaptureError, NeedsValues
 from shardplan.capture.inference import shadow_results
-from shardplan.capture.obstacle import NeedsValues, Obstacle
 from shardplan.capture.rewrites import rewrite
-from shardplan.core.graph import Node
-from shardplan.core.rule import TensorSpec
-from shardplan.core.shards import Shape
+from shardplan.ir.graph import Node
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.shards import Shape
 from shardplan.ops.calls import call_of, declared_form, draws, replayed_draw, tensors_in
 from shardplan.ops.registry import as_sequence, aten
 
-TORCHS_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
-"""What torch raises for a call that it refuses, or can't make without data."""
 _CHECKS = (aten._linalg_check_errors.default, aten._assert_async.default, aten._assert_async.msg)
 
 
@@ -58,7 +56,7 @@ class Recorder(DispatchMode):
         """The value that a tensor, as ops see it, holds now."""
         if id(tensor) not in self._value_of:
             if type(tensor) is not Tensor or tensor.requires_grad or tensor.layout != torch.strided:
-                raise Obstacle("uses a tensor that it was not given")
+                raise CaptureError("uses a tensor that it was not given")
             self.constants[self.add_value(tensor)] = tensor
         return self._value_of[id(tensor)]
 
@@ -73,7 +71,7 @@ class Recorder(DispatchMode):
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         if schema.is_mutable(op) or "c10d" in op.namespace:
-            raise Obstacle(f"runs {op}, which changes its arguments or communicates")
+            raise CaptureError(f"runs {op}, which changes its arguments or communicates")
         operands = [self.value(x) for x in tensors_in((*args, *kwargs.values()))]
         if op is aten._local_scalar_dense.default:
             if operands[0] in self.constants:
@@ -89,7 +87,7 @@ class Recorder(DispatchMode):
         elif next(tensors_in([result]), None) is not None:
             self._record(op, args, kwargs, result)
         elif result is None and op.namespace != "aten":
-            raise Obstacle(f"runs {op}, which returns nothing")
+            raise CaptureError(f"runs {op}, which returns nothing")
         return result
 
     def _results(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -97,10 +95,10 @@ class Recorder(DispatchMode):
             result = shadow_results(op, args, kwargs)
         except DEPENDS_ON_VALUES:
             raise NeedsValues from None
-        except TORCHS_ERRORS as error:
+        except REFUSALS as error:
             raise refusal(error) from None
         if any(type(x) is not Shadow for x in tensors_in([result])):
-            raise Obstacle("makes a sparse, quantized or lazily conjugated tensor")
+            raise CaptureError("makes a sparse, quantized or lazily conjugated tensor")
         return result
 
     def emit(self, op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -113,25 +111,25 @@ class Recorder(DispatchMode):
         call = call_of(op, args, kwargs, result)
         inputs = tuple(map(self.value, tensors_in((*args, *kwargs.values()))))
         outputs = tuple(self.add_value(x) for x, spec in zip(as_sequence(result), call.outputs, strict=True) if spec)
-        draw = twin = None
+        draw = same_rng_as = None
         if draws(op, args, kwargs):
             if self.backward:
-                raise Obstacle("draws random numbers in its backward")
+                raise CaptureError("draws random numbers in its backward")
             draw, self._draws = (0, self._draws), self._draws + 1
         elif "backward" in schema.base_name(op) and (seed := replayed_draw(op, args, kwargs)) is not None:
-            twin = self._producers[self.value(seed)]
+            same_rng_as = self._producers[self.value(seed)]
         self._producers.update(dict.fromkeys(outputs, len(self.nodes)))
-        self.nodes.append(Node(call, inputs, outputs, "", self.backward, draw, twin))
+        self.nodes.append(Node(call, inputs, outputs, "", self.backward, draw, same_rng_as))
 
     def _update_statistics(self, declared: Op, args: Sequence[Any], result: Any) -> None:
         for running in args[3:5]:
             source = self._producers.get(self.value(running))
             if source is not None and schema.is_view(self.nodes[source].call.op):
-                raise Obstacle("lets batch norm update running statistics that are a view")
+                raise CaptureError("lets batch norm update running statistics that are a view")
         for tensor, new in zip((*result, *args[3:5]), self.emit(declared, *args), strict=True):
             self._bind(tensor, self.value(new))
 
 
-def refusal(error: Exception) -> Obstacle:
+def refusal(error: Exception) -> CaptureError:
     first_line = str(error).strip().partition("\n")[0]
-    return Obstacle(f"can't be traced ({type(error).__name__}: {first_line})")
+    return CaptureError(f"can't be traced ({type(error).__name__}: {first_line})")

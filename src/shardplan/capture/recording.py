@@ -17,16 +17,16 @@ from torch.overrides import TorchFunctionMode
 
 from shardplan._torch import modes
 from shardplan.capture import idioms
+from shardplan.capture.errors import CaptureError, NeedsValues, NotAnOp
 from shardplan.capture.invocation import function_name, replaced, tensors_among
 from shardplan.capture.metadata import METADATA
-from shardplan.capture.obstacle import NeedsValues, NotAnOp, Obstacle
 from shardplan.capture.stand_in import StandIn, thread
 from shardplan.capture.tape import needed_for, replay
 from shardplan.capture.variables import RealVariable, Variable
 from shardplan.capture.writer import Library, RunFirst, Writer
-from shardplan.core.collection import without_collection
-from shardplan.core.mesh import Mesh
-from shardplan.tensor.global_tensor import gather
+from shardplan.eager.global_tensor import gather
+from shardplan.host.gc_pause import gc_paused
+from shardplan.layout.mesh import Mesh
 
 MOST_ENTRIES = 30_000
 """A longer tape is cut."""
@@ -44,7 +44,7 @@ class Recording(TorchFunctionMode):
         self.writer = self.new_writer()
         self.module = ""
         """The name of the innermost module that is running."""
-        self.stopped: Obstacle | None = None
+        self.stopped: CaptureError | None = None
         """Why all further calls run op by op."""
         self._known: dict[int, Tensor] = {}
         """Values of the tape that were computed ahead of it."""
@@ -62,7 +62,7 @@ class Recording(TorchFunctionMode):
         """Make every stand-in real, and begin a new tape. `why` completes "It ..."."""
         raise NotImplementedError
 
-    def run_for_real(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], why: Obstacle) -> Any:
+    def run_for_real(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], why: CaptureError) -> Any:
         raise NotImplementedError
 
     def adopts(self, mesh: Mesh) -> bool:
@@ -77,7 +77,7 @@ class Recording(TorchFunctionMode):
         """Whether that is known, or is checked when the tape is run."""
         raise NotImplementedError
 
-    def stop(self, why: Obstacle) -> None:
+    def stop(self, why: CaptureError) -> None:
         """Run the rest of the call op by op."""
         self.run_tape(str(why))
         self.stopped = why
@@ -89,7 +89,7 @@ class Recording(TorchFunctionMode):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """The collector is off, so that the same stand-ins are alive on every rank."""
-        with without_collection(), modes.without_compiler(), modes.showing_functions(), self.as_current(self), self:
+        with gc_paused(), modes.without_compiler(), modes.showing_functions(), self.as_current(self), self:
             yield
 
     @staticmethod
@@ -120,7 +120,7 @@ class Recording(TorchFunctionMode):
             except RunFirst as first:
                 self.run_tape(str(first))
                 return self._write(function, args, kwargs)
-        except Obstacle as caught:
+        except CaptureError as caught:
             obstacle = caught.with_traceback(None)
         if isinstance(obstacle, NeedsValues):
             return idioms.with_values(self, function, args, kwargs, obstacle)
@@ -131,7 +131,7 @@ class Recording(TorchFunctionMode):
     def _write(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         writer = self.writer
         if self.stopped or modes.dispatch_mode_count() != self._dispatch_modes or modes.is_transforming():
-            raise self.stopped or Obstacle("runs under a function transform or a dispatch mode")
+            raise self.stopped or CaptureError("runs under a function transform or a dispatch mode")
         if not (args and isinstance(args[0], Tensor)) and function not in idioms.FACTORIES:
             if not tensors_among((args, dict(kwargs))):
                 raise NotAnOp("is given no tensor")
@@ -155,11 +155,13 @@ class Recording(TorchFunctionMode):
     def _region_of(self, pack: Callable[..., Any]) -> int | None:
         if not modes.is_checkpoints(pack):
             if torch.is_grad_enabled():
-                raise Obstacle("runs under hooks for saved tensors")
+                raise CaptureError("runs under hooks for saved tensors")
             return None
         if self._checkpoint() is not pack:
             if not self.plans_checkpoints():
-                raise Obstacle("is in a checkpoint of a model that updates buffers, as its recomputation does again")
+                raise CaptureError(
+                    "is in a checkpoint of a model that updates buffers, as its recomputation does again"
+                )
             self._checkpoint, self._regions = weakref.ref(pack), self._regions + 1
         return self._regions
 

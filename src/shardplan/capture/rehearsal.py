@@ -17,19 +17,19 @@ from torch import Tensor, nn
 from shardplan._torch import modes
 from shardplan.capture import idioms
 from shardplan.capture.closing import Closing
+from shardplan.capture.errors import CaptureError
 from shardplan.capture.invocation import function_name, replaced, tensors_among
 from shardplan.capture.links import Links
 from shardplan.capture.metadata import METADATA, getter
-from shardplan.capture.obstacle import Obstacle
 from shardplan.capture.recording import Recording
 from shardplan.capture.stand_in import StandIn, become
 from shardplan.capture.stitch import stitch
 from shardplan.capture.tape import needed_for
 from shardplan.capture.variables import RealVariable
 from shardplan.capture.writer import Library, Writer
-from shardplan.core.graph import Graph
-from shardplan.core.mesh import Mesh
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.ir.graph import Graph
+from shardplan.layout.mesh import Mesh
 
 MOST_NODES = 50_000
 _WHERE = {getter(name): name for name in ("device", "is_meta", "is_cpu", "is_cuda")}
@@ -73,7 +73,7 @@ class Rehearsal(Recording):
 
     def add_sources(self, tensors: Sequence[Tensor]) -> None:
         for x in tensors:
-            with contextlib.suppress(Obstacle):
+            with contextlib.suppress(CaptureError):
                 self.writer.variable(x)
 
     def _where(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -91,7 +91,7 @@ class Rehearsal(Recording):
     def is_alike_on_all_ranks(self, x: Tensor) -> bool:
         return True
 
-    def stop(self, why: Obstacle) -> None:
+    def stop(self, why: CaptureError) -> None:
         raise CantPlan(str(why))
 
     def run_tape(self, why: str) -> None:
@@ -128,7 +128,7 @@ class Rehearsal(Recording):
         self.has_guessed = True
         return fill((), dtype=like.dtype, device=self.device).expand(like.shape)
 
-    def run_for_real(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], why: Obstacle) -> Any:
+    def run_for_real(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], why: CaptureError) -> Any:
         name = function_name(function)
         if name in _WITHOUT_EFFECT or getattr(function, "__name__", None) == "__set__":
             return args[0] if name == "detach_" else None

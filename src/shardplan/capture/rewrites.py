@@ -10,9 +10,9 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
-from shardplan.capture.obstacle import Obstacle
-from shardplan.core.strides import extent, is_dense, memory_order
+from shardplan.capture.errors import CaptureError
 from shardplan.kernels.argmax.op import DTYPES, TUNED
+from shardplan.layout.strides import extent, is_dense, memory_order
 from shardplan.ops.registry import aten
 
 
@@ -68,7 +68,7 @@ def _by_memory(recorder: Recorder, op: Op, named: dict[str, Any]) -> Tensor:
     x = named["self"]
     start = 0 if named["storage_offset"] is None else named["storage_offset"] - x.storage_offset()
     if not is_dense(x.shape, x.stride()) or start < 0 or start + extent(named["size"], named["stride"]) > x.numel():
-        raise Obstacle("calls as_strided on memory outside a tensor's own entries")
+        raise CaptureError("calls as_strided on memory outside a tensor's own entries")
     order = memory_order(x.shape, x.stride())
     dense = recorder.emit(
         aten.clone.default, recorder.emit(aten.permute.default, x, list(order)), memory_format=torch.contiguous_format

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from shardplan._torch import autograd, modes
 from shardplan._torch.subclass import no_torch_function
-from shardplan.core.errors import ShardplanError
+from shardplan.eager import global_tensor
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.eager.overrides import overridable
+from shardplan.errors import ShardplanError
 from shardplan.ops.calls import mapped
-from shardplan.tensor import global_tensor
-from shardplan.tensor.global_tensor import GlobalTensor
-from shardplan.tensor.overrides import overridable
 
 
 class _Thread(threading.local):
@@ -65,16 +65,16 @@ class StandIn(Tensor):
         raise lost_tensor()
 
     @overridable
-    def _placement(self, name: str) -> Any:
+    def _ask(self, name: str) -> Any:
         raise lost_tensor()
 
     @property
     def mesh(self) -> Any:
-        return self._placement("mesh")
+        return self._ask("mesh")
 
     @property
     def sbp(self) -> Any:
-        return self._placement("sbp")
+        return self._ask("sbp")
 
 
 def exchange(a: Any, b: Any) -> Tensor:

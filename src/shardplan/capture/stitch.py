@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from shardplan.capture.tape import Entry, Tape
 from shardplan.capture.traced import Tangents, Traced
-from shardplan.core.graph import Call, Graph, Node
-from shardplan.core.rule import TensorSpec
-from shardplan.core.shards import Shape
-from shardplan.core.strides import dense_strides, memory_order
+from shardplan.ir.graph import Call, Graph, Node
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import dense_strides, memory_order
 from shardplan.ops.registry import aten
 
 _SHARED = (aten.scalar_tensor.default, aten.where.self)
@@ -181,10 +181,10 @@ class _Builder:
         values.update(zip(node.outputs, outputs, strict=True))
         if is_shared:
             self._shared[call, inputs] = outputs
-        draw, twin = None, None if node.twin is None else indices[node.twin]
+        draw, same_rng_as = None, None if node.same_rng_as is None else indices[node.same_rng_as]
         if node.draw is not None:
             assert entry.key is not None
             draw = entry.key, node.draw[1]
             first = self._drawn.setdefault((draw, call), len(self.nodes))
-            twin = first if first < len(self.nodes) else None
-        self.nodes.append(Node(call, inputs, outputs, entry.module, node.backward, draw, twin, entry.region))
+            same_rng_as = first if first < len(self.nodes) else None
+        self.nodes.append(Node(call, inputs, outputs, entry.module, node.backward, draw, same_rng_as, entry.region))

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardplan.capture.meta import Meta
+from shardplan.capture.meta import TensorMeta
 from shardplan.capture.traced import Traced
-from shardplan.core.sbp import Layout
+from shardplan.layout.sbp import Layout
 
 
 class Source(NamedTuple):
     """A real tensor that the calls read."""
 
     value: int
-    meta: Meta
+    meta: TensorMeta
     layout: Layout | None
     """None for a plain tensor."""
     name: str | None
@@ -44,7 +44,7 @@ class Output(NamedTuple):
     """A value that Python still holds when the calls are run."""
 
     value: int
-    meta: Meta
+    meta: TensorMeta
     differentiable: bool
     target: int | None = None
     """The position of the source that it is written to."""
@@ -110,7 +110,7 @@ def run_entry(entry: Entry, operands: list[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
-def _copy(x: Tensor, meta: Meta) -> Tensor:
+def _copy(x: Tensor, meta: TensorMeta) -> Tensor:
     """With its dims in the order that the call was traced for."""
     back = [meta.order.index(dim) for dim in range(x.ndim)]
     return x.permute(meta.order).clone(memory_format=torch.contiguous_format).permute(back)

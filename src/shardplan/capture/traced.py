@@ -15,16 +15,17 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from shardplan._torch import modes
+from shardplan._torch.fake import REFUSALS
 from shardplan._torch.subclass import same_memory
 from shardplan._torch.tracing import current_value, functional, gradients, shadow, tracing
+from shardplan.capture.errors import CaptureError, NotAnOp
 from shardplan.capture.invocation import Invocation
-from shardplan.capture.meta import Meta, meta_of
-from shardplan.capture.obstacle import NotAnOp, Obstacle
-from shardplan.capture.recorder import TORCHS_ERRORS, Recorder, refusal
+from shardplan.capture.meta import TensorMeta, meta_of
+from shardplan.capture.recorder import Recorder, refusal
 from shardplan.comm.agreement import digest
-from shardplan.core.graph import Graph
-from shardplan.core.shards import Shape
-from shardplan.core.strides import dense_strides
+from shardplan.ir.graph import Graph
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import dense_strides
 from shardplan.ops.pins import PIN
 from shardplan.ops.registry import as_sequence, aten
 
@@ -35,7 +36,7 @@ Tangents = tuple[Shape | None, ...]
 class Result(NamedTuple):
     """A new tensor that the call returns, or the new contents of an operand that it writes to."""
 
-    meta: Meta
+    meta: TensorMeta
     depends: tuple[int, ...]
     """The operands that its gradient reaches."""
     item: int | None
@@ -46,9 +47,9 @@ class Result(NamedTuple):
 
 
 class Traced:
-    """Raises an `Obstacle` if the call can't be part of a graph."""
+    """Raises an `CaptureError` if the call can't be part of a graph."""
 
-    def __init__(self, invocation: Invocation, metas: Sequence[Meta]) -> None:
+    def __init__(self, invocation: Invocation, metas: Sequence[TensorMeta]) -> None:
         self.invocation, self.metas = invocation, tuple(metas)
         run = _Run(invocation, metas, None)
         self.results, self.container, self.returned = run.results, run.container, run.returned
@@ -114,7 +115,7 @@ class _Operand(torch.autograd.Function):
 class _Run:
     """One trace. Without `tangents`, its backward starts from every result that requires a gradient."""
 
-    def __init__(self, invocation: Invocation, metas: Sequence[Meta], tangents: Tangents | None) -> None:
+    def __init__(self, invocation: Invocation, metas: Sequence[TensorMeta], tangents: Tangents | None) -> None:
         self._recorder = recorder = Recorder()
         self._metas = metas
         with tracing(recorder), torch.enable_grad():
@@ -145,18 +146,18 @@ class _Run:
         """An error of torch's is an obstacle. One of ours is not."""
         try:
             result = torch_code()
-        except TORCHS_ERRORS as error:
+        except REFUSALS as error:
             if self._recorder.error is None:
                 raise refusal(error) from None
         if self._recorder.error is not None:
             raise self._recorder.error
         return result
 
-    def _new_value(self, meta: Meta, strides: Shape) -> tuple[int, Tensor]:
+    def _new_value(self, meta: TensorMeta, strides: Shape) -> tuple[int, Tensor]:
         inner = shadow(meta.shape, strides, 0, meta.dtype, meta.device)
         return self._recorder.add_value(inner), functional(inner)
 
-    def _operand(self, meta: Meta) -> Tensor:
+    def _operand(self, meta: TensorMeta) -> Tensor:
         tensor = self._new_value(meta, meta.strides)[1]
         return modes.apply_unseen(_Operand, _ANCHOR, [tensor]) if meta.requires_grad else tensor
 
@@ -177,7 +178,7 @@ class _Run:
             else:
                 base = next((slot for slot, each in enumerate(operands) if same_memory(x, each)), None)
                 if base is not None and (changed or (self._recorder.nodes and self._recorder.nodes[-1].draw)):
-                    raise Obstacle("both writes to a tensor and returns a view")
+                    raise CaptureError("both writes to a tensor and returns a view")
                 self.returned.append(len(tensors))
                 meta = meta_of(x).with_gradient(x.grad_fn is not None)
                 self.results.append(Result(meta, self._reached(x), item if self.container else None, base))
@@ -185,7 +186,7 @@ class _Run:
         for slot in changed:
             x, meta = operands[slot], self._metas[slot]
             if x.shape != meta.shape or x.dtype != meta.dtype or invocation.name in _RESHAPES:
-                raise Obstacle("changes a tensor's shape in place")
+                raise CaptureError("changes a tensor's shape in place")
             self.results.append(Result(meta.with_gradient(x.requires_grad), self._reached(x), None, written=slot))
             tensors.append(x)
         return tensors

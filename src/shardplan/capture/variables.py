@@ -11,9 +11,9 @@ from torch import Tensor
 
 from shardplan._torch.subclass import make_wrapper, memory_number
 from shardplan.capture.invocation import View
-from shardplan.capture.meta import Meta
+from shardplan.capture.meta import TensorMeta
 from shardplan.capture.stand_in import StandIn
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.eager.global_tensor import GlobalTensor
 
 
 class Variable:
@@ -27,7 +27,7 @@ class Variable:
     view: View
     """For a view: how it was made from `parent`."""
 
-    def __init__(self, writer: object, value: int, meta: Meta) -> None:
+    def __init__(self, writer: object, value: int, meta: TensorMeta) -> None:
         self.writer, self.meta = writer, meta
         self.value = value
         """The tape's value for what it holds now."""
@@ -52,7 +52,7 @@ class Variable:
 class RealVariable(Variable):
     __slots__ = ("position", "snapshot", "tensor")
 
-    def __init__(self, writer: object, value: int, meta: Meta, tensor: Tensor, position: int) -> None:
+    def __init__(self, writer: object, value: int, meta: TensorMeta, tensor: Tensor, position: int) -> None:
         super().__init__(writer, value, meta)
         self.tensor, self.position, self.holder = tensor, position, weakref.ref(tensor)
         self.snapshot = tensor.detach().clone() if _may_change_unseen(tensor) else None
@@ -74,8 +74,8 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or (a.is_floating_point() and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
 
-def memory_of(x: Any) -> Hashable:
+def memory_key(x: Any) -> Hashable:
     """Equal for tensors that may share memory."""
-    while isinstance(x, GlobalTensor) and x._mirror is not None:
-        x = x._mirror._source
+    while isinstance(x, GlobalTensor) and x._alias is not None:
+        x = x._alias.source
     return memory_number(x._local if isinstance(x, GlobalTensor) else x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,18 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from shardplan._torch import modes
+from shardplan.capture.errors import CaptureError, NotAnOp
 from shardplan.capture.invocation import Invocation, Settings, Slot, View, autocast_state, replaced, through_views
-from shardplan.capture.meta import Meta, meta_of
-from shardplan.capture.obstacle import NotAnOp, Obstacle
+from shardplan.capture.meta import TensorMeta, meta_of
 from shardplan.capture.stand_in import Forwarder, StandIn, lost_tensor
 from shardplan.capture.tape import Entry, Source
 from shardplan.capture.traced import Traced
-from shardplan.capture.variables import RealVariable, Variable, memory_of
-from shardplan.core.mesh import Mesh
-from shardplan.tensor import stream
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.capture.variables import RealVariable, Variable, memory_key
+from shardplan.comm import rng
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.layout.mesh import Mesh
 
-Library = dict[Hashable, Traced | Obstacle]
+_log = logging.getLogger(__name__)
+
+Library = dict[Hashable, Traced | CaptureError]
 """What is known of torch calls, by their invocation's key and their operands' metas."""
 
 _AS_THEY_ARE = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, range}
@@ -30,7 +33,7 @@ _BY_TEXT = (complex, np.number, np.bool_, type, enum.Enum)
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 
 
-class RunFirst(Obstacle):
+class RunFirst(CaptureError):
     """The tape must be run before this call can be written."""
 
 
@@ -63,7 +66,7 @@ class Writer:
         self.reals, self.variables, self._memories = {}, [], None
 
     def look_up(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Traced, list[Variable]]:
-        """Raises an `Obstacle` if the call can't be written."""
+        """Raises an `CaptureError` if the call can't be written."""
         parts = [function, torch.is_grad_enabled(), torch.get_default_dtype()]
         parts.append(autocast_state() if modes.is_any_autocast_enabled() else None)
         if function is _ATTENTION:
@@ -113,7 +116,7 @@ class Writer:
             elif isinstance(item, _BY_TEXT):
                 parts.append((kind, item if isinstance(item, type) else repr(item)))
             else:
-                raise Obstacle(f"is given a {kind.__name__}")
+                raise CaptureError(f"is given a {kind.__name__}")
 
     def variable(self, x: Any) -> Variable:
         if type(x) is StandIn:
@@ -139,12 +142,12 @@ class Writer:
             layout = x.sbp
             if self._mesh is not None and x.mesh != self._mesh:
                 if x.mesh.ndim > 1 or self._mesh.ndim == 1:
-                    raise Obstacle("is given a tensor on another mesh")
+                    raise CaptureError("is given a tensor on another mesh")
                 layout *= self._mesh.ndim
         elif type(x) not in (Tensor, nn.Parameter):
-            raise Obstacle(f"is given a {type(x).__name__}")
+            raise CaptureError(f"is given a {type(x).__name__}")
         elif x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj() or x.is_neg():
-            raise Obstacle("is given a sparse, nested, quantized or lazily conjugated tensor")
+            raise CaptureError("is given a sparse, nested, quantized or lazily conjugated tensor")
         if self.writes_to(x):
             raise RunFirst("reads memory that it also writes to")
         meta = meta_of(x, self._device if self._device and (x.ndim or x.is_meta) else None)
@@ -152,14 +155,14 @@ class Writer:
         self.sources.append(Source(self._count, meta, layout, self._name_of(x)))
         self._count += 1
         if self._memories is not None:
-            self._memories.setdefault(memory_of(x), []).append(variable)
+            self._memories.setdefault(memory_key(x), []).append(variable)
         return variable
 
     def writes_to(self, x: Tensor) -> bool:
         """Whether the tape changes the memory of a real tensor."""
         if self._memories is None or x.layout != torch.strided or type(x) not in (Tensor, nn.Parameter, GlobalTensor):
             return False
-        return any(each.version for each in self._memories.get(memory_of(x), ()))
+        return any(each.version for each in self._memories.get(memory_key(x), ()))
 
     def traced(self, invocation: Invocation, operands: Sequence[Variable]) -> Traced:
         metas = tuple(variable.meta for variable in operands)
@@ -168,19 +171,20 @@ class Writer:
             raise found.with_traceback(None)
         return found
 
-    def _trace(self, invocation: Invocation, metas: tuple[Meta, ...]) -> Traced | Obstacle:
-        found: Traced | Obstacle
+    def _trace(self, invocation: Invocation, metas: tuple[TensorMeta, ...]) -> Traced | CaptureError:
+        found: Traced | CaptureError
         try:
             _check_is_torchs(invocation.function)
             found = Traced(invocation, metas)
-        except Obstacle as obstacle:
+        except CaptureError as obstacle:
             found = obstacle
             found.__context__ = None
+        _log.debug("traced %s on %s", invocation, metas)
         self._library[invocation.key, metas] = found
         return found
 
     def write(self, traced: Traced, operands: list[Variable]) -> Any:
-        """What the call returns. It changes nothing if it raises an `Obstacle`."""
+        """What the call returns. It changes nothing if it raises an `CaptureError`."""
         if traced.is_simple:
             return self._new_variable(traced, 0, self._append(traced, operands), operands).stand_in()
         made = self._write_in_place(traced, operands) if traced.writes else []
@@ -196,7 +200,7 @@ class Writer:
         first, key = self._count, None
         self._count += len(traced.results)
         if traced.draws:
-            key = self.keys.setdefault(stream.own_key(), len(self.keys))
+            key = self.keys.setdefault(rng.own_key(), len(self.keys))
         values = tuple([variable.value for variable in operands])
         self.entries.append(Entry(traced, values, first, self.module, self.region, key))
         return first
@@ -216,7 +220,7 @@ class Writer:
         """A write to a view becomes one to its root. Views are made again from that when they are next used."""
         roots = {slot: operands[slot].root or operands[slot] for slot in traced.writes}
         if len(set(roots.values())) < len(roots):
-            raise Obstacle("writes to two views of one tensor")
+            raise CaptureError("writes to two views of one tensor")
         for root in roots.values():
             if isinstance(root, RealVariable):
                 self._check_memory_is_its_own(root)
@@ -239,8 +243,8 @@ class Writer:
         if self._memories is None:
             self._memories = {}
             for variable in self.reals.values():
-                self._memories.setdefault(memory_of(variable.tensor), []).append(variable)
-        if len(self._memories[memory_of(written.tensor)]) > 1:
+                self._memories.setdefault(memory_key(variable.tensor), []).append(variable)
+        if len(self._memories[memory_key(written.tensor)]) > 1:
             raise RunFirst("writes to memory that it also reads")
 
     def refresh(self, variable: Variable) -> None:
@@ -255,7 +259,7 @@ class Writer:
         variable.value, variable.meta = self._append(traced, operands) + index, traced.results[index].meta
         variable.version = variable.root.version
 
-    def _blank(self, meta: Meta) -> Variable:
+    def _blank(self, meta: TensorMeta) -> Variable:
         """For an operand that only lends its shape or dtype."""
         kwargs = {"dtype": meta.dtype, "device": meta.device}
         traced, _ = self.look_up(torch.empty, (meta.spec.shape,), kwargs)
@@ -267,4 +271,4 @@ def _check_is_torchs(function: Any) -> None:
     module = getattr(function, "__module__", None) or "torch"
     package = module.partition(".")[0]
     if package != "torch" and module != through_views.__module__:
-        raise (NotAnOp if package == "shardplan" else Obstacle)("is no function of torch's")
+        raise (NotAnOp if package == "shardplan" else CaptureError)("is no function of torch's")

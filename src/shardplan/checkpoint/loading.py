@@ -19,20 +19,21 @@ from shardplan.checkpoint.objects import (
     GENERATORS,
     described_parameters,
     kind_of,
+    own_state_keys,
     parameters_of,
     state_of,
     unwrapped,
 )
 from shardplan.checkpoint.saving import SAME_CALL
-from shardplan.comm import world
+from shardplan.checks import check_names
 from shardplan.comm.agreement import failing_together, require_same
-from shardplan.core import files
-from shardplan.core.checks import check_names
-from shardplan.core.errors import ShardplanError, ShardplanWarning
-from shardplan.core.sbp import Layout, replicated
-from shardplan.core.strides import memory_order
-from shardplan.tensor.creation import allocate
-from shardplan.tensor.global_tensor import GlobalTensor, gradient_layout
+from shardplan.comm.job import Job
+from shardplan.eager.creation import allocate
+from shardplan.eager.global_tensor import GlobalTensor, gradient_layout
+from shardplan.errors import ShardplanError, ShardplanWarning, first_few
+from shardplan.ir import files
+from shardplan.layout.sbp import Layout, replicated
+from shardplan.layout.strides import memory_order
 
 Fill = Callable[[], object]
 _KINDS = {
@@ -44,21 +45,16 @@ _KINDS = {
 }
 
 
-def load(path: files.PathLike, /, **objects: Any) -> dict[str, Any]:
-    """Fill `objects` in place from the checkpoint at `path`, set the random state, and return the plain values.
-
-    Every rank must call this. The number of ranks, the mesh and the plan may differ from those of the `save`, and saved
-    objects may be left out. A damaged checkpoint, or one of other objects, raises and changes nothing.
-    """
-    with failing_together("load"):
+def load(job: Job, path: files.PathLike, objects: Mapping[str, Any]) -> dict[str, Any]:
+    with failing_together(job, "load"):
         checkpoint = Checkpoint(path)
-    require_same({"the call": "load", "the path": os.fspath(path), "the objects": sorted(objects)}, SAME_CALL)
-    loader = _Loader(checkpoint, {name: unwrapped(item) for name, item in objects.items()})
+    require_same(job, {"the call": "load", "the path": os.fspath(path), "the objects": sorted(objects)}, SAME_CALL)
+    loader = _Loader(job, checkpoint, {name: unwrapped(item) for name, item in objects.items()})
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
-        with failing_together("load"):
+        with failing_together(job, "load"):
             fills = [loader.prepare(name) for name in objects]
-            checkpoint.verify(world.rank(), world.size())
-        with failing_together("load"):
+            checkpoint.verify(job.rank, job.size)
+        with failing_together(job, "load"):
             values = {name: loader.value(name) for name, each in checkpoint.objects.items() if each["kind"] == "value"}
             # Only its own load_state_dict can tell whether such an object accepts a state. So these go first.
             for name, item in loader.objects.items():
@@ -66,12 +62,12 @@ def load(path: files.PathLike, /, **objects: Any) -> dict[str, Any]:
                     undo.callback(item.load_state_dict, _snapshot(item.state_dict()))
                     item.load_state_dict(loader.value(name, item.state_dict()))
         undo.pop_all()
-        with failing_together("load"):
+        with failing_together(job, "load"):
             for fill in fills:
                 fill()
             for name, generator in GENERATORS.items():  # A further rank must not repeat another's own numbers.
-                if world.rank() < checkpoint.ranks or not checkpoint.objects[name]["differs"]:
-                    generator.set_state(loader.value(name, rank=min(world.rank(), checkpoint.ranks - 1)))
+                if job.rank < checkpoint.ranks or not checkpoint.objects[name]["differs"]:
+                    generator.set_state(loader.value(name, rank=min(job.rank, checkpoint.ranks - 1)))
     loader.warn_of_lost_states(values)
     return values
 
@@ -91,13 +87,13 @@ def _tensors_in(state: Any, path: str) -> Iterator[tuple[str, Tensor]]:
 def _new_like(x: Tensor, dtype: torch.dtype, layout: Layout | None = None) -> Tensor:
     if not isinstance(x, GlobalTensor):
         return torch.empty_like(x, dtype=dtype)
-    return allocate(tuple(x.shape), layout or x.sbp, x.mesh, dtype, x.device, memory_order(x.shape, x.stride()))
+    return allocate(tuple(x.shape), layout or x.sbp, x._job_mesh, dtype, x.device, memory_order(x.shape, x.stride()))
 
 
 class _Loader:
-    def __init__(self, checkpoint: Checkpoint, objects: Mapping[str, Any]) -> None:
-        self._checkpoint, self.objects = checkpoint, objects
-        self._rank = world.rank() if checkpoint.ranks == world.size() else None
+    def __init__(self, job: Job, checkpoint: Checkpoint, objects: Mapping[str, Any]) -> None:
+        self._job, self._checkpoint, self.objects = job, checkpoint, objects
+        self._rank = job.rank if checkpoint.ranks == job.size else None
         self._targets: dict[tuple[str, str], Tensor] = {}
 
     def _state(self, name: str, rank: int | None = None) -> Any:
@@ -164,10 +160,12 @@ class _Loader:
             mesh, layout = like.mesh, replicated(like.mesh.ndim)
         if (
             self._checkpoint.tensors[stored].terms == "sum"
-            and mesh.size == world.size()
+            and mesh.size == self._job.size
             and (like is None or isinstance(like, GlobalTensor))
         ):
-            return self._checkpoint.read(stored, allocate(spec.shape, layout, mesh, spec.dtype, device), self._rank)
+            return self._checkpoint.read(
+                stored, allocate(spec.shape, layout, self._job.on(mesh), spec.dtype, device), self._rank
+            )
         whole = torch.empty(spec.shape, dtype=spec.dtype, device=device)
         return self._checkpoint.read(stored, whole, self._rank if rank is None else rank)
 
@@ -190,9 +188,7 @@ class _Loader:
         current = model.state_dict(keep_vars=True)
         for keys, where in ((current.keys() - saved.keys(), "here"), (saved.keys() - current.keys(), "there")):
             if keys:
-                raise self._mismatch(
-                    name, f"{min(keys)}{f' and {len(keys) - 1} more' * (len(keys) > 1)} can be found only {where}"
-                )
+                raise self._mismatch(name, f"{first_few(sorted(keys), 1)} can be found only {where}")
         held = {id(x) for x in (*model.parameters(), *model.buffers())}
         # Anything else is extra state, or what a hook has made. Only the model knows where that goes.
         others = [key for key, x in current.items() if id(x) not in held]
@@ -228,7 +224,7 @@ class _Loader:
             rest = {key: tree.decode(each, self._new) for key, each in saved.items() if key != "state"}
             numbers = [number for group in rest["param_groups"] for number in group["params"]]
             parameters, old = dict(zip(numbers, parameters_of(optimizer), strict=True)), optimizer.state_dict()["state"]
-            own, state = getattr(optimizer, "own_state", ()), {}
+            own, state = own_state_keys(optimizer), {}
             for number, each in states.items():
                 p, held = parameters.get(number), old.get(number, {})
                 state[number] = {
@@ -257,10 +253,10 @@ class _Loader:
         lost = [
             name for name in {**self.objects, **values} if saved[name]["differs"] and saved[name]["kind"] != "optimizer"
         ]
-        if lost and self._rank is None and world.rank() == 0:
+        if lost and self._rank is None and self._job.rank == 0:
             warnings.warn(
                 f"{', '.join(lost)} differed between the {self._checkpoint.ranks} ranks that saved it, so each of the "
-                f"{world.size()} here gets rank 0's.",
+                f"{self._job.size} here gets rank 0's.",
                 ShardplanWarning,
                 stacklevel=3,
             )

@@ -15,22 +15,21 @@ import torch
 from torch import Tensor
 
 from shardplan.checkpoint import tensor_file
-from shardplan.checkpoint.pieces import Piece, fill, runs_of, shape_of
+from shardplan.checkpoint.pieces import Piece, read_pieces, runs_of, shape_of
 from shardplan.checkpoint.tree import dtype_named
-from shardplan.comm import world
-from shardplan.core import files
-from shardplan.core.errors import ShardplanError
-from shardplan.core.mesh import Mesh
-from shardplan.core.rule import TensorSpec
-from shardplan.core.sbp import Layout, P, parse_layout
-from shardplan.core.shards import check_layout
-from shardplan.tensor.aliasing import written
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.eager.aliasing import written
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError
+from shardplan.ir import files
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.sbp import Layout, P, parse_layout
+from shardplan.layout.shards import check_layout
 
 _AGAIN = "The checkpoint is damaged: copy it again, or load an earlier one."
 
 
-class Entry(NamedTuple):
+class StoredTensor(NamedTuple):
     spec: TensorSpec
     mesh: Mesh
     layout: Layout
@@ -108,11 +107,11 @@ class Checkpoint:
 
     def _entry(
         self, dtype: str, shape: list[int], mesh: list[int], layout: str, terms: str, writers: list[int]
-    ) -> Entry:
+    ) -> StoredTensor:
         spec, grid = TensorSpec(tuple(shape), dtype_named(dtype)), Mesh(mesh)
         if grid.size != self.ranks or not writers or not set(writers) <= set(range(self.ranks)):
             raise ValueError("a tensor lies on other ranks than those that have files")
-        return Entry(spec, grid, check_layout(parse_layout(layout), spec.shape, grid), terms, writers)
+        return StoredTensor(spec, grid, check_layout(parse_layout(layout), spec.shape, grid), terms, writers)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """This rank's share of the files."""
@@ -136,7 +135,7 @@ class Checkpoint:
         spec, mesh, layout, terms, writers = self.tensors[name]
         if isinstance(target, GlobalTensor):
             local, own_terms = target._local, _terms(target.sbp, target.mesh)
-            runs = runs_of(spec.shape, target.sbp, target.mesh, world.coordinate(target.mesh))
+            runs = runs_of(spec.shape, target.sbp, target.mesh, target._job_mesh.coordinate)
             alike = (
                 terms == "sum"
                 and target.mesh == mesh
@@ -147,13 +146,13 @@ class Checkpoint:
         joins = not alike and terms != "own" and _terms(layout, mesh) > 1
         term = term_of(layout, mesh, (rank or 0) if alike else 0)
         pieces = [self._piece(name, each) for each in writers if joins or term_of(layout, mesh, each) == term]
-        fill(local.zero_() if joins else local, runs, pieces, add=joins)
+        read_pieces(local.zero_() if joins else local, runs, pieces, add=joins)
         if joins and terms == "mean":
             local.div_(_terms(layout, mesh))
         if own_terms > 1 and not alike and isinstance(target, GlobalTensor):
             if local.is_floating_point():
                 local.div_(own_terms)
-            elif any(term_of(target.sbp, target.mesh, world.rank())):
+            elif any(term_of(target.sbp, target.mesh, target._job_mesh.job.rank)):
                 local.zero_()
         if isinstance(target, GlobalTensor):
             written(target)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from shardplan._torch import modules
 
 
 class Generator(NamedTuple):
@@ -44,7 +46,7 @@ def unwrapped(item: Any) -> Any:
     """A model without DDP or `torch.compile` around it, whose prefixes are no part of its names."""
     if isinstance(item, DistributedDataParallel):
         return unwrapped(item.module)
-    inner = dict(item.named_children()).get("_orig_mod") if isinstance(item, nn.Module) else None
+    inner = modules.inside_compiled(item) if isinstance(item, nn.Module) else None
     return item if inner is None else unwrapped(inner)
 
 
@@ -59,6 +61,16 @@ def kind_of(item: Any) -> str:
 def state_of(item: Any) -> Any:
     kind = kind_of(item)
     return item if kind == "value" else item.get_state() if kind == "generator" else item.state_dict()
+
+
+@runtime_checkable
+class _HasOwnState(Protocol):
+    own_state: Collection[str]
+
+
+def own_state_keys(optimizer: Any) -> Collection[str]:
+    """The keys of an optimizer's state that differ between ranks, and of which the mean counts."""
+    return optimizer.own_state if isinstance(optimizer, _HasOwnState) else ()
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardplan.checkpoint.tensor_file import memory_of
-from shardplan.core.errors import ShardplanError
-from shardplan.core.mesh import Coordinate, Mesh
-from shardplan.core.sbp import Layout
-from shardplan.core.shards import Range, Shape, grid_of
+from shardplan.checkpoint.tensor_file import bytes_of
+from shardplan.errors import ShardplanError
+from shardplan.layout.mesh import Coordinate, Mesh
+from shardplan.layout.sbp import Layout
+from shardplan.layout.shards import Range, Shape, grid_of
 
 Runs = Sequence[Sequence[Range]]
 """For each dim of a tensor, the runs of positions that a shard holds, in order."""
@@ -66,7 +66,7 @@ def _overlaps(stored: Sequence[Range], wanted: Sequence[Range]) -> list[_Overlap
     return found
 
 
-def fill(shard: Tensor, runs: Runs, pieces: Iterable[Piece], add: bool = False) -> None:
+def read_pieces(shard: Tensor, runs: Runs, pieces: Iterable[Piece], add: bool = False) -> None:
     """Copy into `shard` what each piece has of it, or with `add`, add that."""
     for piece in pieces:
         shape = shape_of(piece.runs)
@@ -86,7 +86,7 @@ def _copy(
         rows, start = shard[target : target + length], offset + source * row_bytes
         if alike and rows.is_cpu and rows.is_contiguous() and rows.dtype == dtype and not add:
             file.seek(start)
-            if file.readinto(memory_of(rows)) != rows.nbytes:
+            if file.readinto(bytes_of(rows)) != rows.nbytes:
                 raise ShardplanError(f"{file.name} became shorter while it was read. Don't write it during a load.")
         elif not step:
             for index, row in enumerate(rows):

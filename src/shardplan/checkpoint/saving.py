@@ -10,7 +10,7 @@ import secrets
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,62 +19,55 @@ from torch import Tensor
 
 from shardplan.checkpoint import tensor_file, tree
 from shardplan.checkpoint.manifest import folder_at, manifest_text
-from shardplan.checkpoint.objects import GENERATORS, described_parameters, kind_of, state_of, unwrapped
-from shardplan.comm import world
-from shardplan.comm.agreement import failing_together, from_all, from_first, require_same
-from shardplan.core import files
-from shardplan.core.errors import ShardplanError
-from shardplan.core.mesh import Mesh
-from shardplan.core.plan import Plan
-from shardplan.core.plan_file import plan_to_json
-from shardplan.core.rule import TensorSpec
-from shardplan.core.sbp import B, Layout, P, layout_text, replicated
-from shardplan.tensor.current_plan import as_parameters_lie
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.checkpoint.objects import GENERATORS, described_parameters, kind_of, own_state_keys, state_of, unwrapped
+from shardplan.comm.agreement import all_gather_object, broadcast_object, failing_together, require_same
+from shardplan.comm.job import Job
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError
+from shardplan.ir import files
+from shardplan.ir.plan import PlanSpec
+from shardplan.ir.plan_file import plan_to_json
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.sbp import B, Layout, P, layout_text, replicated
 
 SAME_CALL = "Every rank must make this call, with the same path and the same objects."
 _DATA = re.compile(r"data-[0-9a-f]{16}")
 _MOST_HELD_OPEN = 64
 
 
-def save(path: files.PathLike, /, **objects: Any) -> None:
-    """Write a checkpoint into the folder `path`, as in `save(path, model=model, optimizer=optimizer, step=7)`.
-
-    An object is a model, an optimizer, a generator, anything else with `state_dict` and `load_state_dict`, or a plain
-    value. The random state and a model's plan are saved too. Every rank must call this, and see the same folder.
-
-    Whenever the job dies or the disk fills up, `path` holds the old checkpoint or the new one, whole.
-    """
-    with failing_together("save"):
+def save(job: Job, path: files.PathLike, objects: Mapping[str, Any], plan_of: Callable[[Any], PlanSpec | None]) -> None:
+    """`plan_of` gives the plan of an object that has one."""
+    with failing_together(job, "save"):
         folder = folder_at(path)
         objects = {**{name: unwrapped(item) for name, item in objects.items()}, **GENERATORS}
-        contents = _Contents(objects)
+        contents = _Contents(job, objects, {name: plan for name, item in objects.items() if (plan := plan_of(item))})
     facts = {
         "the call": "save",
         "the path": os.fspath(path),
         **{f"the object {k}": kind_of(v) for k, v in objects.items()},
     }
-    require_same(facts | contents.global_facts(), SAME_CALL)
+    require_same(job, facts | contents.global_facts(), SAME_CALL)
     fields, own = contents.share_out()
 
     # Without an old checkpoint the whole folder is a draft, so that `path` exists only once it can be loaded.
-    home, data = from_first(
-        (folder if folder.exists() else folder.with_name(f".{folder.name}.draft"), secrets.token_hex(8))
+    home, data = broadcast_object(
+        job, (folder if folder.exists() else folder.with_name(f".{folder.name}.draft"), secrets.token_hex(8))
     )
-    file = Path(f"data-{data}", f"rank-{world.rank()}.safetensors")
+    file = Path(f"data-{data}", f"rank-{job.rank}.safetensors")
     with contextlib.ExitStack() as undo:
-        with failing_together(f"Saving to {folder}", alone=True):
-            if world.rank() == 0:
+        with failing_together(job, f"Saving to {folder}", alone=True):
+            if job.rank == 0:
                 _prepare(home)
                 undo.callback(shutil.rmtree, home / file.parent if home == folder else home, ignore_errors=True)
                 (home / file.parent).mkdir()
-        with failing_together(f"Saving to {folder}, which every rank must see, and which is left as it was,"):
+        with failing_together(job, f"Saving to {folder}, which every rank must see, and which is left as it was,"):
             specs = {name: TensorSpec(tuple(x.shape), x.dtype) for name, x in own.items()}
             checksum = tensor_file.write(home / file, specs, own.__getitem__)
             written = {"path": file.as_posix(), "size": (home / file).stat().st_size, "xxh3": checksum}
-        listed = from_all(written)
-        with failing_together(f"Saving to {folder}", alone=True):
-            if world.rank() == 0:
+        listed = all_gather_object(job, written)
+        with failing_together(job, f"Saving to {folder}", alone=True):
+            if job.rank == 0:
                 draft = _finish(home, file.parent, {"files": listed, **fields})
                 undo.pop_all()
                 _commit(draft, home, folder)
@@ -134,21 +127,22 @@ def _commit(draft: Path, home: Path, folder: Path) -> None:
 class _Contents:
     """The objects' states as JSON, and the tensors in them by name."""
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    def __init__(self, job: Job, objects: Mapping[str, Any], plans: Mapping[str, PlanSpec]) -> None:
+        self._job, self._plans = job, plans
         self._objects, self._states = objects, {name: state_of(item) for name, item in objects.items()}
         self._averaged = {
             id(x)
             for name, item in objects.items()
             for state in (self._states[name]["state"].values() if kind_of(item) == "optimizer" else ())
             for key, x in state.items()
-            if key in getattr(item, "own_state", ())
+            if key in own_state_keys(item)
         }
         self._encode(private=())
         plain = {name: x for name, x in self._tensors.items() if not isinstance(x, GlobalTensor)}
         self._plain = {
             name: (
                 (tuple(x.shape), x.dtype),
-                world.size() > 1 and tensor_file.checksum(tensor_file.chunks_of(x.detach())),
+                self._job.size > 1 and tensor_file.checksum(tensor_file.chunks_of(x.detach())),
             )
             for name, x in plain.items()
         }
@@ -171,7 +165,7 @@ class _Contents:
                 x.is_conj(),
             )
             if memory not in seen:  # Tied weights are stored once.
-                name = path + f" of rank {world.rank()}" * (path in private)
+                name = f"{path} of rank {self._job.rank}" if path in private else path
                 while name in self._tensors:
                     name += "'"
                 seen[memory], self._tensors[name], self._owners[name] = name, x, owner
@@ -187,11 +181,11 @@ class _Contents:
 
     def share_out(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The manifest but for its files, and the shards that this rank writes. Replicas take turns."""
-        everyones = from_all(self._plain)
+        everyones = all_gather_object(self._job, self._plain)
         forms = Counter((name, form) for each in everyones for name, (form, _) in each.items())
-        if private := {name for (name, _), count in forms.items() if count < world.size()}:
+        if private := {name for (name, _), count in forms.items() if count < self._job.size}:
             self._encode(private)
-        all_ranks, load, entries, own = Mesh(world.size()), [0] * world.size(), {}, {}
+        all_ranks, load, entries, own = Mesh(self._job.size), [0] * self._job.size, {}, {}
         differing = set()
         for name, x in self._tensors.items():
             local, mesh, layout, terms = x.detach(), all_ranks, replicated(1), "own"
@@ -201,23 +195,25 @@ class _Contents:
                 layout, terms = (P,), "mean" if id(x) in self._averaged else "own"
                 differing.add(self._owners[name])
             shared = isinstance(x, GlobalTensor) or name in self._plain
-            writers = _writers(layout, mesh, load, x.nbytes) if shared else [world.rank()]
+            writers = _writers(layout, mesh, load, x.nbytes) if shared else [self._job.rank]
             place = {"mesh": mesh.shape, "layout": layout_text(layout), "terms": terms, "writers": writers}
             entries[name] = {"dtype": tree.dtype_name(x.dtype), "shape": tuple(x.shape), **place}
-            own.update({name: local} if world.rank() in writers else {})
-        for each in from_all({k: v for k, v in entries.items() if " of rank " in k}) if private else ():
-            entries.update(each)
+            if self._job.rank in writers:
+                own[name] = local
+        if private:
+            for each in all_gather_object(self._job, {k: v for k, v in entries.items() if " of rank " in k}):
+                entries.update(each)
         return {"tensors": entries, "objects": {name: self._described(name, differing) for name in self._objects}}, own
 
     def _described(self, name: str, differing: Collection[str]) -> dict[str, Any]:
         item, state = self._objects[name], self._trees[name]
-        alike = len(set(from_all(tensor_file.checksum([repr(state).encode()])))) == 1
+        alike = len(set(all_gather_object(self._job, tensor_file.checksum([repr(state).encode()])))) == 1
         fields = {"kind": kind_of(item), "class": type(item).__name__, "differs": name in differing or not alike}
-        fields["states"] = [state] if alike else from_all(state)
+        fields["states"] = [state] if alike else all_gather_object(self._job, state)
         if fields["kind"] == "optimizer":
             fields["parameters"] = described_parameters(item, self._objects.values())
-        if fields["kind"] == "module" and isinstance(plan := getattr(vars(item).get("_parallel"), "plan", None), Plan):
-            fields["plan"] = plan_to_json(as_parameters_lie(plan, item), compared=False)
+        if name in self._plans:
+            fields["plan"] = plan_to_json(self._plans[name])
         return fields
 
 

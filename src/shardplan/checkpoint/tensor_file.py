@@ -15,8 +15,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from shardplan.core.errors import ShardplanError
-from shardplan.core.rule import TensorSpec
+from shardplan.errors import ShardplanError
+from shardplan.layout.rule import TensorSpec
 
 CHUNK_BYTES = 1 << 22
 _MOST_HEADER_BYTES = 100_000_000
@@ -46,7 +46,7 @@ def as_stored(spec: TensorSpec) -> TensorSpec:
     return TensorSpec((*spec.shape, 2), torch.float64) if spec.dtype == torch.complex128 else spec
 
 
-def memory_of(x: Tensor) -> memoryview:
+def bytes_of(x: Tensor) -> memoryview:
     """Of a contiguous tensor on the CPU, which the caller keeps alive. `numpy()` would forbid resizing it for good."""
     return memoryview((ctypes.c_ubyte * x.nbytes).from_address(x.data_ptr()) if x.numel() else bytearray())
 
@@ -59,7 +59,7 @@ def chunks_of(x: Tensor) -> Iterator[memoryview]:
             yield from chunks_of(part)
     else:
         dense = x.resolve_conj().resolve_neg().contiguous().cpu()
-        yield memory_of(dense)
+        yield bytes_of(dense)
 
 
 def checksum(chunks: Iterable[Any]) -> str:

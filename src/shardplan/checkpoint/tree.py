@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardplan.core.errors import ShardplanError
+from shardplan._torch.subclass import sparse_parts
+from shardplan.errors import ShardplanError
 
 _COLLECTIONS = {"tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
@@ -52,7 +53,7 @@ def encode(item: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
         if kind is collection:
             return {name: inner(sorted(item, key=repr) if "set" in name else list(item), name)}
     if isinstance(item, Tensor) and item.is_sparse:
-        return {"sparse": inner([item._indices(), item._values(), item.shape], "sparse")}
+        return {"sparse": inner([*sparse_parts(item), item.shape], "sparse")}
     if isinstance(item, Tensor):
         return {"tensor": store(path, item)}
     if isinstance(item, np.generic):

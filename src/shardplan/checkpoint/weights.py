@@ -11,13 +11,12 @@ from pathlib import Path
 from torch import Tensor
 
 from shardplan.checkpoint import tensor_file
-from shardplan.checkpoint.pieces import Piece, fill, runs_of
-from shardplan.comm import world
-from shardplan.core import files
-from shardplan.core.errors import ShardplanError
-from shardplan.core.mesh import Mesh
-from shardplan.core.sbp import Layout
-from shardplan.core.shards import Range, Shape
+from shardplan.checkpoint.pieces import Piece, read_pieces, runs_of
+from shardplan.comm.job import JobMesh
+from shardplan.errors import ShardplanError
+from shardplan.ir import files
+from shardplan.layout.sbp import Layout
+from shardplan.layout.shards import Range, Shape
 
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}
 # transformers stores each expert's matrices apart, and stacks them when it loads.
@@ -92,6 +91,6 @@ class Weights:
         old += [name.replace(".mlp.", ".block_sparse_moe.") for name in names]
         return next((key for key in (*names, *old) if key in self.shapes), None)
 
-    def read(self, key: str, local: Tensor, layout: Layout, mesh: Mesh) -> None:
+    def read(self, key: str, local: Tensor, layout: Layout, job_mesh: JobMesh) -> None:
         """Fill `local` with this rank's shard."""
-        fill(local, runs_of(self.shapes[key], layout, mesh, world.coordinate(mesh)), self._pieces[key])
+        read_pieces(local, runs_of(self.shapes[key], layout, job_mesh.mesh, job_mesh.coordinate), self._pieces[key])

@@ -15,31 +15,32 @@ from torch import nn
 from shardplan.checkpoint import tensor_file, tree
 from shardplan.checkpoint.manifest import Checkpoint, folder_at
 from shardplan.checkpoint.objects import unwrapped
-from shardplan.comm import world
+from shardplan.checks import check_names, listed
 from shardplan.comm.agreement import failing_together, require_same
-from shardplan.core import files
-from shardplan.core.checks import check_names, listed
-from shardplan.core.errors import ShardplanError
-from shardplan.tensor.global_tensor import GlobalTensor, gather
+from shardplan.comm.job import Job
+from shardplan.eager.global_tensor import GlobalTensor, gather
+from shardplan.errors import ShardplanError
+from shardplan.ir import files
 
 
-def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """A copy of `model.state_dict()` in plain whole tensors on the CPU. Every rank must call this, and gets it."""
-    with failing_together("full_state_dict"):
+def full_state_dict(job: Job, model: nn.Module) -> dict[str, Any]:
+    with failing_together(job, "full_state_dict"):
         if not isinstance(model, nn.Module):
             raise ShardplanError(f"full_state_dict takes a torch.nn.Module, not a {type(model).__name__}.")
-    return _gathered(unwrapped(model).state_dict(keep_vars=True), keep=True)
+    return _gathered(job, unwrapped(model).state_dict(keep_vars=True), keep=True)
 
 
-def _gathered(state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+def _gathered(job: Job, state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
     """Tied weights stay one tensor."""
-    require_same({"the call": "gathering a model", "its keys": list(state)}, "Every rank must gather the same model.")
+    require_same(
+        job, {"the call": "gathering a model", "its keys": list(state)}, "Every rank must gather the same model."
+    )
     wholes: dict[object, Any] = {}
     result: Any = OrderedDict()
     vars(result).update(getattr(state, "__dict__", {}))  # The modules' versions.
     for key, x in state.items():
         if isinstance(x, torch.Tensor):
-            memory = (x._local.untyped_storage(), x._form) if isinstance(x, GlobalTensor) else id(x)
+            memory = (x._local.untyped_storage(), x._meta) if isinstance(x, GlobalTensor) else id(x)
             if memory not in wholes:
                 whole = gather(x.detach())
                 wholes[memory] = whole.to("cpu", copy=not isinstance(x, GlobalTensor)) if keep else None
@@ -48,11 +49,13 @@ def _gathered(state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
     return result
 
 
-def save_pretrained(model: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+def save_pretrained(
+    job: Job, model: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any
+) -> None:
     """Stands in for the method of a parallelized model. Every rank must call it; rank 0 writes."""
-    whole = _gathered(model.state_dict(keep_vars=True) if state_dict is None else state_dict, keep=world.rank() == 0)
-    with failing_together("save_pretrained", alone=True):
-        if world.rank() == 0:
+    whole = _gathered(job, model.state_dict(keep_vars=True) if state_dict is None else state_dict, keep=job.rank == 0)
+    with failing_together(job, "save_pretrained", alone=True):
+        if job.rank == 0:
             type(model).save_pretrained(model, *args, state_dict=whole, **kwargs)
 
 

@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
+from shardplan.api.machines import Machine
+from shardplan.api.plans import Plan
 from shardplan.cli.display import console, show_machine, show_plan
-from shardplan.core.errors import ShardplanError
-from shardplan.core.machine import Machine
-from shardplan.core.mesh import Mesh
-from shardplan.core.plan import Plan
-from shardplan.core.plan_file import plan_to_json
-from shardplan.core.sbp import parse_layout
+from shardplan.errors import ShardplanError
+from shardplan.ir.machine_file import machine_to_json
+from shardplan.ir.plan_file import plan_to_json
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.sbp import parse_layout
 
 app = typer.Typer(
     help="Plan parallel training with no devices and no weights, and export its checkpoints.",
@@ -57,14 +58,12 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest plan for a model that fits the memory."""
-    from shardplan.core.config import Config
+    from shardplan.ir.config import Config
 
     pins = {pattern.strip(): parse_layout(sbp) for pattern, _, sbp in (each.partition("=") for each in pin or ())}
     shape, rates = _mesh(mesh), None if machine is None else _machine(machine)
     config = Config(strategy=strategy, machine=rates, memory_limit=memory_limit, optimizer=optimizer, pins=pins)  # type: ignore[arg-type]
     with console(stderr=True).status("building the model") as status:
-        import dataclasses
-
         from shardplan.api import planning
         from shardplan.cli.models import build
 
@@ -72,7 +71,8 @@ def plan(
         status.update("capturing and planning")
         found = planning.plan(module, example, mesh=shape, **vars(config))
         status.update("planning the fixed strategies")
-        found = dataclasses.replace(found, _comparison=found.comparison() if compare else {})
+        found = found if compare else Plan._of(found)
+        found.comparison()
     if out:
         found.save(out)
     _report(found, html, as_json)
@@ -83,13 +83,17 @@ def calibrate(
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu", out: Out = None, as_json: AsJson = False
 ) -> None:
     """Measure this machine. To measure links too: torchrun --nproc-per-node 2 -m shardplan calibrate."""
-    from shardplan.comm import world
+    from shardplan.comm.default_job import default_job
+    from shardplan.host.devices import checked_device
 
-    machine = Machine.measure(world.checked_device(device), refresh=True)
-    if world.rank() == 0:
+    machine = Machine.measure(checked_device(device), refresh=True)
+    if default_job().rank == 0:
         if out:
             machine.save(out)
-        print(json.dumps(machine.to_json(), indent=2)) if as_json else show_machine(machine)
+        if as_json:
+            print(json.dumps(machine_to_json(machine), indent=2))
+        else:
+            show_machine(machine)
 
 
 @app.command()
@@ -117,7 +121,10 @@ def export(
 def _report(found: Plan, html: Path | None, as_json: bool) -> None:
     if html:
         found.to_html(html)
-    print(json.dumps(plan_to_json(found))) if as_json else show_plan(found)
+    if as_json:
+        print(json.dumps(plan_to_json(found)))
+    else:
+        show_plan(found)
 
 
 def _mesh(text: str) -> Mesh:

@@ -8,10 +8,10 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Table
 
-from shardplan.core import plan_text
-from shardplan.core.machine import Machine
-from shardplan.core.plan import Plan
-from shardplan.core.units import size_text, time_text
+from shardplan.api.machines import Machine
+from shardplan.api.plans import Plan
+from shardplan.ir import plan_text
+from shardplan.units import size_text, time_text
 
 
 def console(stderr: bool = False) -> Console:
@@ -36,7 +36,10 @@ def show_plan(plan: Plan) -> None:
     _show(None, plan_text.facts(plan).items())
     if plan.comparison():
         rows = []
-        for name, (seconds, size) in {"this plan": (plan.step_time, plan.peak_memory), **plan.comparison()}.items():
+        for name, (seconds, size) in {
+            "this plan": (plan.forecast.step_time, plan.forecast.peak_memory),
+            **plan.comparison(),
+        }.items():
             over = "over the limit" if plan.memory_limit and size > plan.memory_limit else ""
             rows.append((name, time_text(seconds), size_text(size), over))
         _show(("strategy", "step", "memory a rank", ""), rows)

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardplan.core import files
-from shardplan.core.checks import check_names
-from shardplan.core.errors import ShardplanError
-from shardplan.core.source import where_raised
+from shardplan.checks import check_names
+from shardplan.errors import ShardplanError
+from shardplan.host.source import where_raised
+from shardplan.ir import files
 
 _MOST_LAYERS = 1000
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}

@@ -11,41 +11,42 @@ from typing import TypeVar
 import torch
 
 from shardplan._torch import modes
-from shardplan.comm import assumptions, world
-from shardplan.core.errors import ShardplanError, ranks_text
+from shardplan.comm.assumptions import first_broken
+from shardplan.comm.job import Job
+from shardplan.errors import ShardplanError, ranks_text
 
 T = TypeVar("T")
 
 
 @modes.unwatched()
-def from_all(item: T) -> list[T]:
+def all_gather_object(job: Job, item: T) -> list[T]:
     """Every rank's `item`, by rank."""
-    if world.size() == 1:
+    if job.size == 1:
         return [item]
-    data, group = _pickled(item), world.everyone()
-    incoming = [data.new_empty(size) for (size,) in numbers_from_all([len(data)], "an exchange of sizes")]
+    data, group = _pickled(item), job.everyone()
+    incoming = [data.new_empty(size) for (size,) in all_gather_ints(job, [len(data)], "an exchange of sizes")]
     group.exchange([data] * group.size, incoming, "an exchange of objects")()
     return [item if rank == group.index else pickle.loads(each.numpy().data) for rank, each in enumerate(incoming)]
 
 
 @modes.unwatched()
-def numbers_from_all(numbers: Sequence[int], what: str) -> list[list[int]]:
+def all_gather_ints(job: Job, numbers: Sequence[int], what: str) -> list[list[int]]:
     """Every rank's 64-bit integers, by rank, in one message."""
-    if world.size() == 1:
+    if job.size == 1:
         return [list(numbers)]
-    return world.everyone().numbers(numbers, what)
+    return job.everyone().numbers(numbers, what)
 
 
 @modes.unwatched()
-def from_first(item: T) -> T:
+def broadcast_object(job: Job, item: T) -> T:
     """Rank 0's `item`."""
-    if world.size() == 1:
+    if job.size == 1:
         return item
-    data = _pickled(None if world.rank() else item)
-    (size,), *_ = numbers_from_all([len(data)], "an exchange of sizes")
-    data = data.new_empty(size) if world.rank() else data
-    world.everyone().broadcast(data, "a broadcast of an object")
-    return pickle.loads(data.numpy().data) if world.rank() else item
+    data = _pickled(None if job.rank else item)
+    (size,), *_ = all_gather_ints(job, [len(data)], "an exchange of sizes")
+    data = data.new_empty(size) if job.rank else data
+    job.everyone().broadcast(data, "a broadcast of an object")
+    return pickle.loads(data.numpy().data) if job.rank else item
 
 
 def _pickled(item: object) -> torch.Tensor:
@@ -59,7 +60,7 @@ def digest(data: str | bytes) -> int:
 
 
 @contextlib.contextmanager
-def failing_together(what: str, alone: bool = False) -> Iterator[None]:
+def failing_together(job: Job, what: str, alone: bool = False) -> Iterator[None]:
     """If the block raises on any rank, raise the same `ShardplanError` on all. The block must not communicate.
 
     With `alone`, one rank works on behalf of all, so the error does not name it.
@@ -70,9 +71,10 @@ def failing_together(what: str, alone: bool = False) -> Iterator[None]:
     except Exception as caught:
         error = caught
         message = str(error) if isinstance(error, ShardplanError) else f"{what} failed: {type(error).__name__}: {error}"
-    if any(failed for (failed,) in numbers_from_all([error is not None], what)):
+    if any(failed for (failed,) in all_gather_ints(job, [error is not None], what)):
         kinds, messages = zip(
-            *from_all((type(error) if isinstance(error, ShardplanError) else ShardplanError, message)), strict=True
+            *all_gather_object(job, (type(error) if isinstance(error, ShardplanError) else ShardplanError, message)),
+            strict=True,
         )
         first = next(each for each in messages if each is not None)
         ranks = [rank for rank, each in enumerate(messages) if each == first]
@@ -81,6 +83,7 @@ def failing_together(what: str, alone: bool = False) -> Iterator[None]:
 
 
 def require_same(
+    job: Job,
     facts: Mapping[str, object],
     remedy: str,
     own: tuple[int, int, int] = (0, 0, 0),
@@ -93,14 +96,14 @@ def require_same(
     settles what ranks have assumed to be equal since the last one.
     """
     texts = {name: str(fact) for name, fact in facts.items()}
-    assumed = assumptions.take()
+    assumed = job.assumptions.take()
     digests = digest(repr(texts)), digest(repr([each.claim for each in assumed]))
-    rows = numbers_from_all([*digests, *own], "a call that all ranks must make")
+    rows = all_gather_ints(job, [*digests, *own], "a call that all ranks must make")
     if len({row[0] for row in rows}) > 1:
         explained = {name: str(fact) for name, fact in details().items()} | texts
-        everyones, remedies = zip(*from_all((explained, remedy)), strict=True)
+        everyones, remedies = zip(*all_gather_object(job, (explained, remedy)), strict=True)
         raise ShardplanError(f"{first_difference(everyones)} {remedies[0]}")
-    if len({row[1] for row in rows}) > 1 and (broken := assumptions.first_broken(from_all(assumed))):
+    if len({row[1] for row in rows}) > 1 and (broken := first_broken(all_gather_object(job, assumed))):
         raise ShardplanError(broken)
     return [row[2:] for row in rows]
 

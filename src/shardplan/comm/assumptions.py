@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardplan._torch.engine import NO_BACKWARD, backward_number
-from shardplan.core.errors import ranks_text
-from shardplan.core.source import where_running
+from shardplan.errors import ranks_text
+from shardplan.host.source import where_running
 
 _MOST = 4096
 """Later assumptions are merged into the last, so that a job that never compares them does not grow."""
@@ -30,30 +30,30 @@ class Assumption(NamedTuple):
         return self.subject, self.value
 
 
-_pending: list[Assumption] = []
-_compared_in = NO_BACKWARD
+class Assumptions:
+    def __init__(self) -> None:
+        self._pending: list[Assumption] = []
+        self._compared_in = NO_BACKWARD
+        self.watched_backward = NO_BACKWARD
+        """The latest backward at whose end they are to be compared."""
 
+    def assume(self, subject: str, value: str, remedy: str) -> None:
+        """Go on as if `subject` had this `value` on every rank."""
+        pending, in_backward = self._pending, backward_number() != NO_BACKWARD
+        if len(pending) < _MOST:
+            pending.append(Assumption(subject, value, in_backward, remedy, where_running(sys._getframe())))
+        else:
+            merged = f"checksum {zlib.crc32(repr((pending[-1].claim, subject, value)).encode()):08x}"
+            pending[-1] = pending[-1]._replace(subject="the values of later plain tensors", value=merged)
 
-def assume(subject: str, value: str, remedy: str) -> None:
-    """Go on as if `subject` had this `value` on every rank."""
-    in_backward = backward_number() != NO_BACKWARD
-    if len(_pending) < _MOST:
-        _pending.append(Assumption(subject, value, in_backward, remedy, where_running(sys._getframe())))
-    else:
-        merged = f"checksum {zlib.crc32(repr((_pending[-1].claim, subject, value)).encode()):08x}"
-        _pending[-1] = _pending[-1]._replace(subject="the values of later plain tensors", value=merged)
+    def take(self) -> list[Assumption]:
+        """The pending ones, for the caller to compare."""
+        taken, self._pending, self._compared_in = self._pending, [], backward_number()
+        return taken
 
-
-def take() -> list[Assumption]:
-    """The pending assumptions, for the caller to compare."""
-    global _pending, _compared_in
-    taken, _pending, _compared_in = _pending, [], backward_number()
-    return taken
-
-
-def settled_in(backward: int) -> bool:
-    """Whether ranks have compared their assumptions during this backward, and made none since."""
-    return _compared_in == backward and not _pending
+    def settled_in(self, backward: int) -> bool:
+        """Whether ranks have compared their assumptions during this backward, and made none since."""
+        return self._compared_in == backward and not self._pending
 
 
 def first_broken(by_rank: Sequence[Sequence[Assumption]]) -> str | None:

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shardplan.comm import world
-from shardplan.core.mesh import Mesh
-from shardplan.core.sbp import Layout, S
-from shardplan.core.shards import Range
+from shardplan.comm.job import JobMesh
+from shardplan.layout.sbp import Layout, S
+from shardplan.layout.shards import Range
 
 Box = Sequence[Range]
 
 
-def recut(part: Tensor, held: Sequence[Box], wanted: Sequence[Box], layout: Layout, mesh: Mesh) -> Tensor:
+def repartition(part: Tensor, held: Sequence[Box], wanted: Sequence[Box], layout: Layout, job_mesh: JobMesh) -> Tensor:
     """This rank's box of `wanted`, when each rank has its box of `held`. Data moves only along split axes."""
-    me = world.rank()
+    me, mesh = job_mesh.job.rank, job_mesh.mesh
     part = part.reshape([each.size for each in held[me]])
     if list(map(list, held)) == list(map(list, wanted)):
         return part
@@ -35,7 +34,7 @@ def recut(part: Tensor, held: Sequence[Box], wanted: Sequence[Box], layout: Layo
     outgoing = [overlap(part, held[me], wanted[rank], rank).contiguous() for rank in ranks]
     places = [overlap(result, wanted[me], held[rank], rank) for rank in ranks]
     incoming = [outgoing[me] if rank == me else part.new_empty(places[rank].shape) for rank in ranks]
-    world.everyone(part.device).exchange(outgoing, incoming, "a move between uneven parts")()
+    job_mesh.job.everyone(part.device).exchange(outgoing, incoming, "a move between uneven parts")()
     for place, arrived in zip(places, incoming, strict=True):
         place.copy_(arrived)
     return result

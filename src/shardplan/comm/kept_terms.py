@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from typing import Protocol
-from weakref import WeakSet
 
 from torch import Tensor
 
@@ -17,6 +16,3 @@ class Keeper(Protocol):
 
     def notice_overwriting(self, shard: Tensor) -> None:
         """Called before any term of any sum is replaced. It may raise."""
-
-
-keepers: WeakSet[Keeper] = WeakSet()

@@ -9,17 +9,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from shardplan.comm import world
+from shardplan.comm.job import Job
 
 _TICK_SECONDS = 0.5
 
 
 @contextlib.contextmanager
-def showing(work: str, stages: int | None = None) -> Iterator[Any]:
+def showing(job: Job, work: str, stages: int | None = None) -> Iterator[Any]:
     """A line that names the work and counts its seconds, and is gone after it. With `stages`, it has a bar."""
     layout = "shardplan: {desc} " + ("|{bar:20}| {n_fmt}/{total_fmt} " if stages else "") + "[{elapsed}]"
     done = threading.Event()
-    with tqdm(desc=work, total=stages, bar_format=layout, leave=False, disable=bool(world.rank()) or None) as line:
+    with tqdm(desc=work, total=stages, bar_format=layout, leave=False, disable=bool(job.rank) or None) as line:
 
         def tick() -> None:
             while not done.wait(_TICK_SECONDS):

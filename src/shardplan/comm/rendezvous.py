@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardplan.core.errors import RankLost, ranks_text
+from shardplan.errors import RankLost, ranks_text
 
 _POLL_SECONDS = 0.02
 

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.comm import world
-from shardplan.comm.buffers import new_buffer
 from shardplan.comm.group import Group, Wait
-from shardplan.comm.kept_terms import keepers
-from shardplan.core.mesh import Coordinate, Mesh
-from shardplan.core.routes import Kind, Step, route
-from shardplan.core.sbp import B, Layout, P, S, layout_text
-from shardplan.core.shards import Range, Shape, balanced, grid_of, local_shape
+from shardplan.comm.job import JobMesh
+from shardplan.host.memory import new_buffer
+from shardplan.layout.mesh import Coordinate, Mesh
+from shardplan.layout.routes import RouteStep, StepKind, route
+from shardplan.layout.sbp import B, Layout, P, S, layout_text
+from shardplan.layout.shards import Range, Shape, balanced, grid_of, local_shape
 
 Finish = Callable[[], list[Tensor]]
 
@@ -36,9 +35,9 @@ class Transfer:
     """
 
     def __init__(
-        self, step: Step, shape: Shape, mesh: Mesh, coordinate: Coordinate, order: Shape | None = None
+        self, step: RouteStep, shape: Shape, mesh: Mesh, coordinate: Coordinate, order: Shape | None = None
     ) -> None:
-        self.step, self.kind, self.mesh = step, step.kind, mesh
+        self.step, self.kind = step, step.kind
         self.what = f"the {step.kind.value} of a {shape} tensor from {layout_text(step.source)}"
         self._index = coordinate[step.axis]
         dims = order or tuple(range(len(shape)))
@@ -90,47 +89,56 @@ class Transfer:
     def run_locally(self, shard: Tensor) -> Tensor:
         """A slice or a pad."""
         box = self.box(shard)
-        if self.kind is Kind.SLICE:
+        if self.kind is StepKind.SLICE:
             return self.result(self.new_box(box).copy_(self.part(box, self._index)))
         padded = box.new_zeros(self._after)
         if self._joined is not None or self._index == 0:
             self.place(padded, self._index).copy_(box)
         return self.result(padded)
 
-    def run(self, shard: Tensor) -> Tensor:
+    def run(self, job_mesh: JobMesh, shard: Tensor) -> Tensor:
         if shard.is_meta:  # Forward-mode differentiation works out shapes there.
             return self.result(self.new_box(shard))
         if P in self.step.source:
-            for keeper in keepers:
+            for keeper in job_mesh.job.keepers:
                 keeper.notice_sending(shard)
-        return start([self], [shard])()[0] if self.kind.communicates else self.run_locally(shard)
+        return start(job_mesh, [self], [shard])()[0] if self.kind.communicates else self.run_locally(shard)
 
 
 def _narrow(box: Tensor, cell: int | None, ranges: Sequence[Range], member: int) -> Tensor:
     return box if cell is None else box.narrow(cell, *ranges[member])
 
 
-def start(transfers: Sequence[Transfer], shards: Sequence[Tensor], spare: bool = False) -> Finish:
+def start(job_mesh: JobMesh, transfers: Sequence[Transfer], shards: Sequence[Tensor], donate: bool = False) -> Finish:
     """Start steps on one axis, for shards of one dtype, as one collective. Call the result to wait for their results.
 
-    All-reduces merge only with each other. With `spare`, the shards are not needed again, and may be overwritten.
+    All-reduces merge only with each other. With `donate`, the shards are not needed again, and may be overwritten.
     """
     first, dtype = transfers[0], shards[0].dtype
-    group = world.group(first.mesh, first.step.axis, shards[0].device)
+    group = job_mesh.group(first.step.axis, shards[0].device)
     boxes = [transfer.box(shard) for transfer, shard in zip(transfers, shards, strict=True)]
     if dtype.is_complex:
         boxes = [box.resolve_conj() for box in boxes]
-    if first.kind is Kind.ALL_REDUCE and dtype in _SUMMED_BY_BACKENDS:
+    if first.kind is StepKind.ALL_REDUCE and dtype in _SUMMED_BY_BACKENDS:
         large = sum(transfer.group_numel for transfer in transfers) * dtype.itemsize > _RING_BYTES
-        if group.native or (large and group.size > 2):
-            return _all_reduce(transfers, boxes, group, spare)
-    elif group.native and len(transfers) == 1 and first.kind is not Kind.ALL_TO_ALL:
+        if group.has_fast_collectives or (large and group.size > 2):
+            return _all_reduce(transfers, boxes, group, donate)
+    elif group.has_fast_collectives and len(transfers) == 1 and first.kind is not StepKind.ALL_TO_ALL:
         summed_well = dtype in _SUMMED_BY_BACKENDS and not _rounds_on_the_way(dtype, group)
         if (summed_well or not first.sums) and first.is_even_and_outermost():
-            box, result = boxes[0].contiguous(), first.new_box(boxes[0])
-            wait = (group.reduce_scatter if first.sums else group.all_gather)(result, box, _what(transfers, dtype))
-            return lambda: (wait(), [first.result(result)])[1]
+            return _gather_or_scatter(first, boxes[0].contiguous(), group)
     return _exchange(transfers, boxes, group)
+
+
+def _gather_or_scatter(transfer: Transfer, box: Tensor, group: Group) -> Finish:
+    collective, result = group.reduce_scatter if transfer.sums else group.all_gather, transfer.new_box(box)
+    wait = collective(result, box, _what([transfer], box.dtype))
+
+    def finish() -> list[Tensor]:
+        wait()
+        return [transfer.result(result)]
+
+    return finish
 
 
 def _rounds_on_the_way(dtype: torch.dtype, group: Group) -> bool:
@@ -139,11 +147,12 @@ def _rounds_on_the_way(dtype: torch.dtype, group: Group) -> bool:
 
 
 def _what(transfers: Sequence[Transfer], dtype: torch.dtype) -> str:
-    return f"{transfers[0].what} ({dtype}{f', with {len(transfers) - 1} more' * (len(transfers) > 1)})"
+    more = f", with {len(transfers) - 1} more" if len(transfers) > 1 else ""
+    return f"{transfers[0].what} ({dtype}{more})"
 
 
-def _all_reduce(transfers: Sequence[Transfer], boxes: list[Tensor], group: Group, spare: bool) -> Finish:
-    in_place = spare and len(boxes) == 1 and boxes[0].is_contiguous()
+def _all_reduce(transfers: Sequence[Transfer], boxes: list[Tensor], group: Group, donate: bool) -> Finish:
+    in_place = donate and len(boxes) == 1 and boxes[0].is_contiguous()
     flat = boxes[0].view(-1) if in_place else _joined(boxes)
     what, sizes = _what(transfers, flat.dtype), [box.numel() for box in boxes]
     wait = (
@@ -248,16 +257,17 @@ def _sum_into(total: Tensor, terms: Sequence[Tensor]) -> None:
 
 
 @lru_cache(maxsize=1 << 12)
-def transfers_between(
+def _transfers(
     shape: Shape, itemsize: int, source: Layout, target: Layout, mesh: Mesh, coordinate: Coordinate
 ) -> tuple[Transfer, ...]:
     """The cheapest route, ready to run. It is empty if the two layouts give the same shards."""
     return tuple(Transfer(step, shape, mesh, coordinate) for step in route(shape, itemsize, source, target, mesh).steps)
 
 
-def convert(shard: Tensor, shape: Shape, source: Layout, target: Layout, mesh: Mesh) -> Tensor:
+def convert(shard: Tensor, shape: Shape, source: Layout, target: Layout, job_mesh: JobMesh) -> Tensor:
     """This rank's shard under `target`. It is `shard` itself if nothing has to change."""
     if source != target:
-        for transfer in transfers_between(shape, shard.dtype.itemsize, source, target, mesh, world.coordinate(mesh)):
-            shard = transfer.run(shard)
+        mesh, coordinate = job_mesh.mesh, job_mesh.coordinate
+        for transfer in _transfers(shape, shard.dtype.itemsize, source, target, mesh, coordinate):
+            shard = transfer.run(job_mesh, shard)
     return shard

@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from shardplan.core.errors import RankLost, ShardplanWarning, ranks_text
-from shardplan.core.source import where_running
+from shardplan.errors import RankLost, ShardplanWarning, ranks_text
+from shardplan.host.source import where_running
 
 T = TypeVar("T")
 
@@ -42,9 +42,8 @@ class _Wait(NamedTuple):
 class Watchdog:
     """One for each process group that the job starts."""
 
-    def __init__(self, rank: int, size: int, store: Any, timeout: float) -> None:
-        self._rank, self._size, self._store = rank, size, store
-        self.timeout = timeout
+    def __init__(self, rank: int, size: int, store: Any, timeout: Callable[[], float]) -> None:
+        self._rank, self._size, self._store, self._timeout = rank, size, store, timeout
         self.failure: RankLost | None = None
         self._wait: _Wait | None = None
         self._closed = threading.Event()
@@ -54,6 +53,10 @@ class Watchdog:
 
     def close(self) -> None:
         self._closed.set()
+
+    @property
+    def timeout(self) -> float:
+        return self._timeout()
 
     @property
     def limit(self) -> timedelta:

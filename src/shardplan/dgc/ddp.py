@@ -5,15 +5,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from shardplan.comm import world
 from shardplan.comm.agreement import failing_together
-from shardplan.core.errors import ShardplanError
+from shardplan.comm.default_job import default_job
 from shardplan.dgc.optimizer import CompressingOptimizer
+from shardplan.errors import ShardplanError
 
 
 def attach(ddp: DistributedDataParallel, optimizer: CompressingOptimizer, *others: CompressingOptimizer) -> None:
     """Make `ddp` leave each rank its own gradients, for the optimizers to exchange. Every rank must call this."""
-    with failing_together("attach"):
+    job = default_job()
+    with failing_together(job, "attach"):
         if not isinstance(ddp, DistributedDataParallel):
             raise ShardplanError(
                 f"attach takes a DistributedDataParallel, not a {type(ddp).__name__}. Other models need no attach."
@@ -22,7 +23,7 @@ def attach(ddp: DistributedDataParallel, optimizer: CompressingOptimizer, *other
             raise ShardplanError(
                 "attach takes a DGCMomentum or an ErrorFeedback. Wrap another optimizer in ErrorFeedback."
             )
-        if ddp.process_group.size() != world.size():
+        if ddp.process_group.size() != job.size:
             raise ShardplanError("Gradients are exchanged among all ranks. Build DDP on the default process group.")
         known = {id(p) for each in (optimizer, *others) for group in each.param_groups for p in group["params"]}
         if missing := [name for name, p in ddp.module.named_parameters() if p.requires_grad and id(p) not in known]:

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.subclass import same_memory
-from shardplan.comm.kept_terms import keepers
-from shardplan.core.errors import ShardplanError
-from shardplan.core.sbp import P
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.comm.job import Job
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError
+from shardplan.layout.sbp import P
 
 
 class DenseReads:
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, job: Job, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = weakref.proxy(optimizer)
         self._read: set[int] = set()
         self._bytes = 0
-        keepers.add(self)
+        job.keepers.add(self)
 
     def _terms(self) -> Iterator[tuple[Tensor, Tensor]]:
         for group in self._optimizer.param_groups:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from shardplan.comm.group import Group
-from shardplan.core.compression import INDEX_BYTES, goes_dense
 from shardplan.dgc.shares import Share
+from shardplan.ir.compression import INDEX_BYTES, goes_dense
 
 
 class Pairs(NamedTuple):
@@ -45,7 +45,7 @@ def summed(flat: Tensor, groups: Sequence[Group]) -> Tensor:
     """It may overwrite `flat`."""
     for group in groups:
         what = f"the sum of {len(flat)} entries of gradients"
-        if group.size == 2 and not group.native:
+        if group.size == 2 and not group.has_fast_collectives:
             group.exchange([flat] * 2, [other := torch.empty_like(flat)] * 2, what)()
             flat += other
         else:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from shardplan.comm.agreement import failing_together
-from shardplan.core.compression import MIN_NUMEL, SPARSITY
-from shardplan.core.errors import ShardplanError
+from shardplan.comm.default_job import default_job
 from shardplan.dgc.exchange import Exchange, Total, as_dense
 from shardplan.dgc.optimizer import CompressingOptimizer, send_compressed, send_whole
 from shardplan.dgc.shares import Share
+from shardplan.errors import ShardplanError
+from shardplan.ir.compression import MIN_NUMEL, SPARSITY
 from shardplan.kernels.compress.reference import Operands, Update
 
 
@@ -38,7 +39,7 @@ class ErrorFeedback(CompressingOptimizer):
         clip_norm: float | None = None,
         min_numel: int = MIN_NUMEL,
     ) -> None:
-        with failing_together("ErrorFeedback"):
+        with failing_together(default_job(), "ErrorFeedback"):
             if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, CompressingOptimizer):
                 raise ShardplanError(
                     f"ErrorFeedback wraps an ordinary optimizer, such as Adam, not a {type(optimizer).__name__}."
@@ -68,7 +69,7 @@ class ErrorFeedback(CompressingOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         # Groups that were added to the wrapped optimizer itself.
         if added := [group for group in self.param_groups if "steps_taken" not in group]:
-            with failing_together("add_param_group"):
+            with failing_together(self._job, "add_param_group"):
                 for group in added:
                     group.update({**self.defaults, **group})
                     self._check(group)

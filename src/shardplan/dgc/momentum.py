@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.core.checks import check_amount, check_count, check_names
-from shardplan.core.compression import MIN_NUMEL, SPARSITY
-from shardplan.core.errors import ShardplanError
+from shardplan.checks import check_amount, check_count, check_names
 from shardplan.dgc.exchange import Exchange, Pairs, Total, as_dense, summed
 from shardplan.dgc.optimizer import CompressingOptimizer, send_compressed, send_whole
 from shardplan.dgc.shares import Share
+from shardplan.errors import ShardplanError
+from shardplan.ir.compression import MIN_NUMEL, SPARSITY
 from shardplan.kernels.compress.reference import Operands, Update, decayed
 
 

@@ -10,19 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplan._torch.scaler import report_overflow
-from shardplan.comm import world
+from shardplan._torch.scaler import HandlesScaling, report_overflow
+from shardplan.checks import check_amount, check_count
 from shardplan.comm.agreement import digest, failing_together, require_same
-from shardplan.core.checks import check_amount, check_count
-from shardplan.core.compression import check_sparsity, entries_sent
-from shardplan.core.errors import ShardplanError, ranks_text
+from shardplan.comm.default_job import default_job
 from shardplan.dgc.dense_reads import DenseReads
 from shardplan.dgc.exchange import Exchange, Receiver
 from shardplan.dgc.order import require_same_order
 from shardplan.dgc.shares import Share
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError, ranks_text
+from shardplan.ir.compression import check_sparsity, entries_sent
 from shardplan.kernels.compress.op import compress
 from shardplan.kernels.compress.reference import Operands, Update
-from shardplan.tensor.global_tensor import GlobalTensor
 
 _SAME = "Every rank must give the optimizer the same parameters and settings, and a scheduler the same numbers."
 _ABSENT, _DENSE = -2, -1
@@ -30,8 +30,8 @@ _HOLDER = "shardplan_holder"
 """An attribute of a plain residual, which pickling keeps: the rank that held it back, and the number of ranks."""
 
 
-class CompressingOptimizer(torch.optim.Optimizer):
-    """It does the exchange of gradients itself. Every rank must build it, and call each `step`."""
+class CompressingOptimizer(HandlesScaling, torch.optim.Optimizer):
+    """It exchanges the gradients itself, so that no rank skips a step alone. Every rank must call each `step`."""
 
     own_state = ("momentum_buffer", "residual")
     """Keys of the state that differs between ranks, and of which a checkpoint keeps at least the mean."""
@@ -43,20 +43,18 @@ class CompressingOptimizer(torch.optim.Optimizer):
     skipped_steps = 0
     """Steps in which some rank had a gradient that was not finite."""
     _has_foreign_state = False
-    # A GradScaler then leaves unscaling and skipping to `step`. Or else a rank might skip alone.
-    _step_supports_amp_scaling = True
 
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
-        self._joined = False
-        with failing_together(type(self).__name__):
+        self._job, self._joined = default_job(), False
+        with failing_together(self._job, type(self).__name__):
             super().__init__(params, {**defaults, "steps_taken": 0})
         self._join(self.param_groups)
-        self._dense_reads = DenseReads(self)
+        self._dense_reads = DenseReads(self._job, self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_joined": True, **state})
+        super().__setstate__({"_job": default_job(), "_joined": True, **state})
         if "_dense_reads" not in vars(self):
-            self._dense_reads = DenseReads(self)
+            self._dense_reads = DenseReads(self._job, self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not self._joined:
@@ -64,7 +62,7 @@ class CompressingOptimizer(torch.optim.Optimizer):
             return
         count = len(self.param_groups)
         try:
-            with failing_together("add_param_group"):
+            with failing_together(self._job, "add_param_group"):
                 self._add_checked(param_group)
             self._join([param_group])
         except ShardplanError:
@@ -103,11 +101,11 @@ class CompressingOptimizer(torch.optim.Optimizer):
         """As DDP does, this gives every rank the first one's weights."""
         parameters = [p for group in groups for p in group["params"]]
         shapes = {f"parameter {i}": (tuple(p.shape), p.dtype, p.device.type) for i, p in enumerate(parameters)}
-        require_same({"the optimizer": type(self).__name__, **self._settings(), **shapes}, _SAME)
-        require_same_order(parameters)
-        for p in parameters if world.size() > 1 else ():
-            if not isinstance(p, GlobalTensor) and not p.is_meta:
-                world.everyone(p.device).broadcast(values := p.data.contiguous(), "a broadcast of the weights")
+        require_same(self._job, {"the optimizer": type(self).__name__, **self._settings(), **shapes}, _SAME)
+        require_same_order(self._job, parameters)
+        for p in parameters:
+            if self._job.size > 1 and not isinstance(p, GlobalTensor) and not p.is_meta:
+                self._job.everyone(p.device).broadcast(values := p.data.contiguous(), "a broadcast of the weights")
                 p.data.copy_(values)
         self._joined = True
 
@@ -115,7 +113,7 @@ class CompressingOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
-        shares = [Share(p, group, self.state[p]) for group in self.param_groups for p in group["params"]]
+        shares = [Share(self._job, p, group, self.state[p]) for group in self.param_groups for p in group["params"]]
         if (scale := getattr(self, "grad_scale", None)) is not None:
             for share in shares:
                 share.grad = share.grad if share.grad is None else share.grad / float(scale)
@@ -141,7 +139,7 @@ class CompressingOptimizer(torch.optim.Optimizer):
             _ABSENT if s.grad is None else _DENSE if s.sparse_entries is None else s.sparse_entries for s in shares
         ]
         own = finite, digest(repr(kinds)), self._has_foreign_state
-        rows = require_same({"the call": "an optimizer's step", **self._settings()}, _SAME, own)
+        rows = require_same(self._job, {"the call": "an optimizer's step", **self._settings()}, _SAME, own)
         if foreign := [rank for rank, row in enumerate(rows) if row[2]]:
             raise ShardplanError(
                 f"The optimizer on {ranks_text(foreign)} has loaded the state_dict of another rank, or of another "
@@ -152,7 +150,8 @@ class CompressingOptimizer(torch.optim.Optimizer):
             return None
         if len({row[1] for row in rows}) > 1:
             kinds = [
-                max(each) for each in zip(*world.everyone().numbers(kinds, "which gradients there are"), strict=True)
+                max(each)
+                for each in zip(*self._job.everyone().numbers(kinds, "which gradients there are"), strict=True)
             ]
         for share, kind in zip(shares, kinds, strict=True):
             if kind != _ABSENT and share.grad is None:
@@ -166,7 +165,7 @@ class CompressingOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         for state in self.state.values():
             if "residual" in state and not isinstance(state["residual"], GlobalTensor):
-                vars(state["residual"]).setdefault(_HOLDER, (world.rank(), world.size()))
+                vars(state["residual"]).setdefault(_HOLDER, (self._job.rank, self._job.size))
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -176,7 +175,7 @@ class CompressingOptimizer(torch.optim.Optimizer):
 
     def _take_over(self, state_dict: Mapping[str, Any], keys: Sequence[str]) -> None:
         """torch would round the state of a half-precision parameter to the parameter's dtype."""
-        here = world.rank(), world.size()
+        here = self._job.rank, self._job.size
         holders = (getattr(each.get("residual"), _HOLDER, here) for each in state_dict["state"].values())
         self._has_foreign_state = any(holder != here for holder in holders)
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])

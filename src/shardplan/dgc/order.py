@@ -12,23 +12,23 @@ from collections.abc import Hashable, Sequence
 
 from torch import Tensor, nn
 
-from shardplan.comm import world
-from shardplan.comm.agreement import from_all
+from shardplan.comm.agreement import all_gather_object
 from shardplan.comm.checksums import checksum
-from shardplan.core.errors import ShardplanError
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.comm.job import Job
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError
 
 
-def require_same_order(parameters: Sequence[Tensor]) -> None:
+def require_same_order(job: Job, parameters: Sequence[Tensor]) -> None:
     """All ranks must call this, with the same shapes in the same order."""
     shapes = Counter(p.shape for p in parameters)
     alike = {position: p for position, p in enumerate(parameters) if shapes[p.shape] > 1}
-    if world.size() == 1 or not alike:
+    if job.size == 1 or not alike:
         return
     names, positions = _names(), list(alike)
     by_name = [(p.shape, names.get(id(p))) for p in alike.values()]
     by_value = [(p.shape, _signature(p)) for p in alike.values()]
-    for marks in zip(*from_all((by_name, by_value)), strict=True):
+    for marks in zip(*all_gather_object(job, (by_name, by_value)), strict=True):
         for rank, own in enumerate(marks):
             if moved := _first_moved(marks[0], own):
                 raise ShardplanError(

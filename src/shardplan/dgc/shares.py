@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.comm import world
 from shardplan.comm.group import Group
-from shardplan.core.sbp import Layout, P, S, reduced
-from shardplan.tensor.aliasing import written
-from shardplan.tensor.form import dense_form
-from shardplan.tensor.global_tensor import GlobalTensor, gather, gradient_layout, shard_of, wrap
+from shardplan.comm.job import Job
+from shardplan.eager.aliasing import written
+from shardplan.eager.global_tensor import GlobalTensor, gather, gradient_layout, shard_of, wrap
+from shardplan.eager.meta import dense_meta
+from shardplan.layout.sbp import Layout, P, S, without_partial
 
 
 class Share:
@@ -22,11 +22,11 @@ class Share:
     So a plan's are `unit` = 1/N times as large. Its state is kept in that unit too, and is an ordinary P tensor.
     """
 
-    def __init__(self, parameter: Tensor, settings: dict[str, Any], state: dict[str, Any]) -> None:
+    def __init__(self, job: Job, parameter: Tensor, settings: dict[str, Any], state: dict[str, Any]) -> None:
         self.parameter, self.settings, self.state = parameter, settings, state
         self.dtype = torch.promote_types(parameter.dtype, torch.float32)
-        self._mesh = parameter.mesh if isinstance(parameter, GlobalTensor) else None
-        self.is_plain = self._mesh is None
+        self._job_mesh = parameter._job_mesh if isinstance(parameter, GlobalTensor) else None
+        self.is_plain = self._job_mesh is None
         self.groups: tuple[Group, ...]
         """Those over which the gradient is yet to be summed."""
         if isinstance(parameter, GlobalTensor):
@@ -35,9 +35,9 @@ class Share:
             self._splitting = self._groups_where(lambda sbp: isinstance(sbp, S))
         else:
             self.weight, self._layout, self._splitting = parameter.detach(), (), ()
-            self.groups = (world.everyone(parameter.device),) if world.size() > 1 else ()
+            self.groups = (job.everyone(parameter.device),) if job.size > 1 else ()
         self.ranks = math.prod(group.size for group in self.groups)
-        self.unit = 1 / self.ranks if self._mesh else 1.0
+        self.unit = 1 / self.ranks if self._job_mesh else 1.0
         self.grad = self._own_gradient()
         """Flat, in `dtype`. It may be the parameter's own."""
         self.sparse_entries: int | None = None
@@ -46,15 +46,15 @@ class Share:
             self.sparse_entries = int(self.grad.count_nonzero())
 
     def _groups_where(self, test: Any) -> tuple[Group, ...]:
-        assert self._mesh is not None
-        axes = [axis for axis, sbp in enumerate(self._layout) if test(sbp) and self._mesh.shape[axis] > 1]
-        return tuple(world.group(self._mesh, axis, self.weight.device) for axis in axes)
+        assert self._job_mesh is not None
+        axes = [axis for axis, sbp in enumerate(self._layout) if test(sbp) and self._job_mesh.mesh.shape[axis] > 1]
+        return tuple(self._job_mesh.group(axis, self.weight.device) for axis in axes)
 
     def _own_gradient(self) -> Tensor | None:
         if (grad := self.parameter.grad) is None:
             return None
         grad = grad if grad.layout == torch.strided else grad.to_dense()
-        local = shard_of(grad, self._layout, self._mesh) if self._mesh else gather(grad)
+        local = shard_of(grad, self._layout, self._job_mesh) if self._job_mesh else gather(grad)
         return local.to(self.dtype).contiguous().view(-1)
 
     @property
@@ -66,17 +66,17 @@ class Share:
 
     def stored(self, key: str, like_weight: bool = False) -> Tensor:
         """This rank's state under `key`, flat. At first it is 0, or with `like_weight`, a copy of the weight."""
-        whole = reduced(self._layout)
+        whole = without_partial(self._layout)
         layout = whole if like_weight else self._layout
         if (held := self.state.get(key)) is None:
             local = self.weight.new_zeros(self.weight.shape, dtype=self.dtype)
             local = local.copy_(self.weight) if like_weight else local
-        elif self._mesh is None:
+        elif self._job_mesh is None:
             local = gather(held).contiguous()
         elif isinstance(held, GlobalTensor) and held.sbp == layout:
             local = held._local.contiguous()
         else:  # Loaded from elsewhere. Each rank takes an equal term.
-            local = shard_of(held, whole, self._mesh).contiguous() * (1 if like_weight else self.unit)
+            local = shard_of(held, whole, self._job_mesh).contiguous() * (1 if like_weight else self.unit)
         if local is not getattr(held, "_local", held):
             self.state[key] = self.like_parameter(local, layout)
         return local.view(-1)
@@ -93,7 +93,9 @@ class Share:
     def like_parameter(self, local: Tensor, layout: Layout | None = None) -> Tensor:
         if not isinstance(self.parameter, GlobalTensor):
             return local
-        return wrap(local, dense_form(self.parameter.shape, local, self.parameter.mesh, layout or self.parameter.sbp))
+        return wrap(
+            local, dense_meta(self.parameter.shape, local, self.parameter._job_mesh, layout or self.parameter.sbp)
+        )
 
     def clipping(self, grad: Tensor, limit: float | None) -> float:
         """The factor that brings the whole tensor, of which `grad` is a shard, down to a norm of `limit`."""

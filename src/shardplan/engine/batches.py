@@ -9,17 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardplan.comm import world
-from shardplan.comm.agreement import first_difference, from_all, require_same
-from shardplan.core.errors import ShardplanError, ranks_text
-from shardplan.core.mesh import Mesh
-from shardplan.core.shards import Shape
+from shardplan.comm.agreement import all_gather_object, first_difference, require_same
+from shardplan.comm.job import Job, JobMesh
+from shardplan.eager.distribution import from_rows
+from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.leaves import Path, children_of, leaves, with_children, with_leaves
 from shardplan.engine.offsets import mark_as_local
 from shardplan.engine.outlines import Outline, Part, item_name, items_to_join, outline_of
 from shardplan.engine.tracking import untracked_rows
-from shardplan.tensor.distribution import from_rows
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError, ranks_text
+from shardplan.layout.shards import Shape
 
 Padding = Mapping[str | int, float]
 
@@ -33,30 +32,30 @@ def check_padding(padding: object) -> None:
         )
 
 
-def join_batch(batch: Any, padding: Padding | None) -> Any:
+def join_batch(job: Job, batch: Any, padding: Padding | None) -> Any:
     """`shardplan.join`."""
     batch = with_leaves(lambda _, x: untracked_rows(x), batch)
     devices = [x.device for _, x in leaves(batch) if isinstance(x, Tensor) and x.is_cuda]
-    world.start(devices[0] if devices else torch.device("cpu"))
-    require_same({"the call": "a join", "padding": padding}, "Every rank must call join, with the same padding.")
+    job.network.start(devices[0] if devices else torch.device("cpu"))
+    require_same(job, {"the call": "a join", "padding": padding}, "Every rank must call join, with the same padding.")
     check_padding(padding)
-    outlines = _exchange_outlines(batch)
+    outlines = _exchange_outlines(job, batch)
     paths = list(items_to_join(outlines))
     items = {path: _item_at(batch, path) for path in paths}
     parts = {path: [cast(Part, each[path]) for each in outlines] for path in paths if isinstance(items[path], Tensor)}
     names = {path: item_name(path) for path in parts}
-    joined: dict[Path, Any] = dict(join_tensors(items, parts, names, padding, Mesh(world.size())))
-    joined.update(_join_samples({path: item for path, item in items.items() if path not in parts}))
+    joined: dict[Path, Any] = dict(join_tensors(items, parts, names, padding, job.all_ranks))
+    joined.update(_join_samples(job, {path: item for path, item in items.items() if path not in parts}))
     return _with_items(batch, joined)
 
 
-def _exchange_outlines(batch: Any) -> list[Outline]:
+def _exchange_outlines(job: Job, batch: Any) -> list[Outline]:
     own: Outline | str
     try:
         own = outline_of(batch)
     except Exception as error:  # The other ranks are waiting for an answer.
         own = str(error) if isinstance(error, ShardplanError) else f"join failed: {type(error).__name__}: {error}"
-    outlines = from_all(own)
+    outlines = all_gather_object(job, own)
     for failure in outlines:
         if isinstance(failure, str):
             ranks = [rank for rank, each in enumerate(outlines) if each == failure]
@@ -82,7 +81,7 @@ def join_tensors(
     parts: Mapping[Path, Sequence[Part]],
     names: Mapping[Path, str],
     padding: Padding | None,
-    mesh: Mesh,
+    job_mesh: JobMesh,
 ) -> dict[Path, GlobalTensor]:
     """The global tensor for each path of `parts`, which describe every rank's tensor. All checks come first."""
     # A rank without rows need not know their shape or dtype.
@@ -105,7 +104,7 @@ def join_tensors(
         x = _padded(tensors[path], row_shape, filled[path][0].dtype, fills[path])
         if any(part.requires_grad for part in each) and not x.requires_grad:
             x = x.detach().requires_grad_()  # Its backward is a collective.
-        joined[path] = from_rows(x, [part.shape[0] for part in each], mesh)
+        joined[path] = from_rows(x, [part.shape[0] for part in each], job_mesh)
         if len(filled[path]) > 1 and all(part.like_offsets for part in filled[path]):
             mark_as_local(joined[path])
     return joined
@@ -136,11 +135,11 @@ def _padded(x: Tensor, row_shape: Shape, dtype: torch.dtype, fill: float | None)
     return padded
 
 
-def _join_samples(lists: Mapping[Path, Any]) -> dict[Path, Any]:
+def _join_samples(job: Job, lists: Mapping[Path, Any]) -> dict[Path, Any]:
     """Each list with the samples of all ranks. Their tensors are plain, and arrive on this rank's device."""
-    if not lists or world.size() == 1:
+    if not lists or job.size == 1:
         return dict(lists)
-    everyones = from_all({path: with_leaves(_packed, samples) for path, samples in lists.items()})
+    everyones = all_gather_object(job, {path: with_leaves(_packed, samples) for path, samples in lists.items()})
     joined = {}
     for path, own in lists.items():
         by_rank = [with_leaves(_unpacked, each[path]) for each in everyones]

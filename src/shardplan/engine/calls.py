@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from shardplan._torch import modes
 from shardplan.capture.invocation import autocast_state
-from shardplan.comm import world
+from shardplan.comm import rng
 from shardplan.comm.agreement import digest, require_same
 from shardplan.comm.checksums import checksum
-from shardplan.core.strides import memory_order
+from shardplan.comm.job import Job
+from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.fingerprints import set_fingerprint
 from shardplan.engine.leaves import argument_name, by_key, leaves
 from shardplan.engine.replicas import check_replicas_when_due
-from shardplan.tensor import stream
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.layout.strides import memory_order
 
 _SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, np.generic)
 SAME_BATCH = (
@@ -41,9 +41,14 @@ def describe(item: Any) -> str:
     if not isinstance(item, Tensor):
         return repr(item) if isinstance(item, _SCALARS) else type(item).__name__
     order = memory_order(item.shape, item.stride()) if item.layout == torch.strided else ()
-    notes = [f"dims in the order {order}"] * (list(order) != sorted(order)) + ["requires grad"] * item.requires_grad
-    notes += [f"sbp {item.sbp}"] if isinstance(item, GlobalTensor) else []
-    return ", ".join([f"shape {tuple(item.shape)}", str(item.dtype), *notes])
+    notes = [f"shape {tuple(item.shape)}", str(item.dtype)]
+    if list(order) != sorted(order):
+        notes.append(f"dims in the order {order}")
+    if item.requires_grad:
+        notes.append("requires grad")
+    if isinstance(item, GlobalTensor):
+        notes.append(f"sbp {item.sbp}")
+    return ", ".join(notes)
 
 
 def module_facts(module: nn.Module) -> dict[str, object]:
@@ -53,6 +58,7 @@ def module_facts(module: nn.Module) -> dict[str, object]:
 
 
 def agree_on_call(
+    job: Job,
     module: nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -64,7 +70,7 @@ def agree_on_call(
 
     Gives the digests of each rank's generators.
     """
-    if world.size() == 1:
+    if job.size == 1:
         return [[0, 0, 0]]
     facts = {
         "the call": f"a forward of {type(module).__name__}",
@@ -81,7 +87,7 @@ def agree_on_call(
                 facts[f"the values of {argument_name(path)}"] = f"checksum {number:08x}"
             elif isinstance(x, np.ndarray) and not x.dtype.hasobject:
                 facts[f"the values of {argument_name(path)}"] = f"checksum {zlib.crc32(x.tobytes()):08x}"
-        own = stream.state_digests(stream.generators_of(device), python=True)
-        digests = require_same({**facts, **state}, remedy, own, lambda: {**facts, **module_facts(module)})
-        check_replicas_when_due(module)
+        own = rng.state_digests(rng.generators_of(device), python=True)
+        digests = require_same(job, {**facts, **state}, remedy, own, lambda: {**facts, **module_facts(module)})
+        check_replicas_when_due(job, module)
     return digests

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardplan._torch import ddp
-from shardplan.core.errors import ShardplanError
+from shardplan.errors import ShardplanError
 
 _MESSAGE = (
     "A parallelized model can't be inside DistributedDataParallel: its gradients are summed over the ranks already, "

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan._torch import autograd
 from shardplan.comm.checksums import checksum
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.eager.global_tensor import GlobalTensor
 
 _known = WeakIdKeyDictionary()
 """For a plain tensor: its version, and its fingerprint then."""

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from shardplan.comm import world
-from shardplan.comm.agreement import digest, from_all, require_same
-from shardplan.core.errors import ShardplanError
+from shardplan.comm.agreement import all_gather_object, digest, require_same
+from shardplan.comm.job import Job
+from shardplan.errors import ShardplanError
 
 USE_JOIN = (
     'Leave out inputs="local", and join the batch, which makes outputs, labels and len(y) global:\n'
@@ -48,16 +48,16 @@ def value_text(x: Tensor) -> str:
     return f"{tuple(x.shape)} {digest(data.view(torch.uint8).numpy().tobytes()) if x.numel() else 0}"
 
 
-def refuse(what: str) -> NoReturn:
+def refuse(job: Job, what: str) -> NoReturn:
     """Raise on every rank, as a gradient has reached `what`."""
-    _meet(_Stop(what, (), refused=True))
+    _meet(job, _Stop(what, (), refused=True))
     raise AssertionError("A refusal ends a meeting with an error.")
 
 
-def enter_model(position: int | None, whole: Tensor | None) -> None:
+def enter_model(job: Job, position: int | None, whole: Tensor | None) -> None:
     """Check that all ranks use this output, and have the same gradient for it if all hold it whole."""
     constants = [] if whole is None else [Constant("an op on the model's own loss", (0, 0), value_text(whole))]
-    _meet(_Stop(f"the model's output {position}", tuple(range(world.size())), frozenset(constants)))
+    _meet(job, _Stop(f"the model's output {position}", tuple(range(job.size)), frozenset(constants)))
 
 
 def check_is_last(rows: Tensor) -> None:
@@ -78,24 +78,29 @@ def check_is_last(rows: Tensor) -> None:
 
 
 def through_reduction(
-    grad: Tensor | None, place: str, counts: Sequence[int], constants: frozenset[Constant], weight: float | None
+    job: Job,
+    grad: Tensor | None,
+    place: str,
+    counts: Sequence[int],
+    constants: frozenset[Constant],
+    weight: float | None,
 ) -> Tensor | None:
     """The gradient of this rank's term of a sum, or of a mean in which its rows have `weight`."""
     if grad is None:
         return None
     ranks = tuple(rank for rank, count in enumerate(counts) if count)
     constants |= {Constant(f"an op on the result of {place}", (0, 0), value_text(grad))}
-    weights = _meet(_Stop("a sum" if weight is None else "a mean", ranks, constants, weight or 0.0))
+    weights = _meet(job, _Stop("a sum" if weight is None else "a mean", ranks, constants, weight or 0.0))
     if weight is None:
         return grad
-    return grad * (weight / sum(weights) if weight and world.rank() in ranks else 0.0)
+    return grad * (weight / sum(weights) if weight and job.rank in ranks else 0.0)
 
 
-def _meet(own: _Stop) -> list[float]:
+def _meet(job: Job, own: _Stop) -> list[float]:
     """Wait until all ranks that must come to this stop are at it. Returns their weights."""
     while True:
-        require_same({"the call": "a backward from a rank's own rows"}, "Every rank must run each backward.")
-        stops = from_all(own)
+        require_same(job, {"the call": "a backward from a rank's own rows"}, "Every rank must run each backward.")
+        stops = all_gather_object(job, own)
         for stop in stops:
             if stop.refused:
                 raise _refusal(stop.name)
@@ -104,7 +109,7 @@ def _meet(own: _Stop) -> list[float]:
             raise _refusal("a loss that differs between ranks: " + ", ".join(stop.name for stop in stops))
         for stop in {(stop.name, stop.ranks): stop for stop in stops if _is_complete(stop, stops)}.values():
             _compare_constants([stops[rank] for rank in stop.ranks])
-        if free[world.rank()]:
+        if free[job.rank]:
             return [stops[rank].weight for rank in own.ranks]
 
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardplan.comm import world
-from shardplan.comm.agreement import from_all, require_same
-from shardplan.core.errors import ShardplanError
-from shardplan.core.mesh import Mesh
+from shardplan.comm.agreement import all_gather_object, require_same
+from shardplan.comm.job import JobMesh
+from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.batches import Padding, check_padding, join_tensors
 from shardplan.engine.leaves import Arguments, Path, argument_name, by_key, children_of, leaves, with_argument_leaves
 from shardplan.engine.local_backward import USE_JOIN
@@ -18,7 +17,7 @@ from shardplan.engine.local_outputs import own_rows
 from shardplan.engine.offsets import mark_as_local
 from shardplan.engine.outlines import Counts, Part, has_rows, is_record
 from shardplan.engine.tracking import untracked_rows
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError
 
 SAME_BUT_FOR_ROWS = (
     'Under inputs="local" every rank must make the same call. Only tensors with as many rows as the first one may '
@@ -39,34 +38,34 @@ def check_inputs(inputs: object, padding: object) -> None:
 class LocalInputs:
     """Turns one model's calls on own rows into calls on the global batch."""
 
-    def __init__(self, padding: Padding | None, mesh: Mesh) -> None:
-        self._padding, self._mesh = dict(padding or {}), mesh
+    def __init__(self, padding: Padding | None, job_mesh: JobMesh) -> None:
+        self._padding, self._job_mesh = dict(padding or {}), job_mesh
         self._generating = False
 
     def call(self, run: Run, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """This rank's rows of `run(args, kwargs)` on the global batch."""
         if self._generating:
             return run(args, kwargs)
-        arguments, counts = join_arguments(args, kwargs, self._padding, self._mesh)
-        return own_rows(run(*arguments), counts)
+        arguments, counts = join_arguments(self._job_mesh, args, kwargs, self._padding)
+        return own_rows(self._job_mesh.job, run(*arguments), counts)
 
     def generate(self, generate: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Join once for all of the model's `generate`, so that its loop ends on all ranks together."""
         if self._generating:
             return generate(*args, **kwargs)
-        (args, kwargs), counts = join_arguments(args, kwargs, None, self._mesh, generating=True)
+        (args, kwargs), counts = join_arguments(self._job_mesh, args, kwargs, None, generating=True)
         self._generating = True
         try:
-            return own_rows(generate(*args, **kwargs), counts, repeats=True)
+            return own_rows(self._job_mesh.job, generate(*args, **kwargs), counts, repeats=True)
         finally:
             self._generating = False
 
 
 def join_arguments(
+    job_mesh: JobMesh,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     padding: Padding | None,
-    mesh: Mesh | None = None,
     generating: bool = False,
 ) -> tuple[Arguments, Counts | None]:
     """The arguments of the global call, and each rank's number of rows; None if the script has joined the batch.
@@ -74,7 +73,7 @@ def join_arguments(
     A tensor is part of the batch if it has as many rows as the first one. The caller checks that the rest is equal.
     """
     args, kwargs = with_argument_leaves(lambda _, x: untracked_rows(x), args, kwargs)
-    named = by_key(args, kwargs)
+    job, named = job_mesh.job, by_key(args, kwargs)
     if _is_joined(named):
         return (args, kwargs), None
     tensors = {path: x for path, x in leaves(named) if has_rows(x)}
@@ -85,10 +84,10 @@ def join_arguments(
         **{f"the length of {argument_name(path)}": len(items) for path, items in lists.items()},
         **dict.fromkeys(names.values(), "a tensor"),
     }
-    require_same(facts, SAME_BUT_FOR_ROWS)
+    require_same(job, facts, SAME_BUT_FOR_ROWS)
     if not tensors:
         raise ShardplanError('inputs="local" joins the tensors that the ranks pass, but no argument has rows.')
-    by_rank = from_all([Part.of(x) for x in tensors.values()])
+    by_rank = all_gather_object(job, [Part.of(x) for x in tensors.values()])
     parts = dict(zip(tensors, zip(*by_rank, strict=True), strict=True))
     first = next(iter(parts))
     counts = _counts(parts[first])
@@ -97,7 +96,7 @@ def join_arguments(
     batch = {path: each for path, each in parts.items() if _counts(each) == counts}
     if generating:
         _require_one_length(batch)
-    joined: dict[Path, Tensor] = dict(join_tensors(tensors, batch, names, padding, mesh or Mesh(world.size())))
+    joined: dict[Path, Tensor] = dict(join_tensors(tensors, batch, names, padding, job_mesh))
     for path, each in parts.items():
         if path not in batch and sum(map(bool, counts)) > 1 and all(part.like_offsets for part in each):
             joined[path] = mark_as_local(tensors[path].detach())

@@ -46,6 +46,7 @@ def _bequeath(cls: type, attributes: Callable[[], Any], method: Callable[[], Any
     """Called as the model is freed, while its attributes are still there."""
     table, own = attributes(), method()
     if table is not None and own is not None:
-        own._heir = heir = object.__new__(cls)
+        heir: nn.Module = object.__new__(cls)
+        own._heir = heir
         vars(heir).update({name: x for name, x in table.items() if not isinstance(x, WeakMethod)})
         modules.take_over_calls(heir, None)

@@ -20,13 +20,13 @@ from shardplan._torch.engine import NO_BACKWARD, backward_number
 from shardplan.capture.modules import ModuleCall
 from shardplan.capture.stand_in import thread
 from shardplan.capture.writer import Library
+from shardplan.comm import rng
 from shardplan.comm.agreement import digest
-from shardplan.core.errors import ShardplanError
-from shardplan.core.plan import Plan
-from shardplan.core.sbp import S
-from shardplan.core.source import where_running
+from shardplan.comm.job import JobMesh
+from shardplan.eager.global_tensor import GlobalTensor, as_global, gather
 from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, agree_on_call, module_facts
+from shardplan.engine.current_plan import with_current_parameters
 from shardplan.engine.ddp import check_outside_ddp
 from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
 from shardplan.engine.local_inputs import SAME_BUT_FOR_ROWS, LocalInputs
@@ -35,13 +35,19 @@ from shardplan.engine.observers import Observers
 from shardplan.engine.offsets import checking_offsets
 from shardplan.engine.planned_call import PlannedCall
 from shardplan.engine.steps import Steps
-from shardplan.tensor import stream
-from shardplan.tensor.global_tensor import GlobalTensor, as_global, gather
+from shardplan.errors import ShardplanError
+from shardplan.executor.step import Target
+from shardplan.host.memory import Workspace
+from shardplan.host.source import where_running
+from shardplan.ir.plan import PlanSpec
+from shardplan.layout.sbp import S
 
 MOST_TRACED = 6_000
 """When more distinct torch calls are known, they are forgotten."""
 MOST_COMPILED = 4
 """Calls. Compiling for one more would take longer than it saves if sizes keep changing."""
+_ROOMY = 0.4
+"""A plan that needs at most this share of the memory leaves room for the gaps between the blocks of a workspace."""
 _SAME_SUBMODULE = 'Every rank must call a submodule alike, with the same global batch, even under inputs="local".'
 
 
@@ -54,7 +60,8 @@ _thread = _Thread()
 
 
 class Setup(NamedTuple):
-    plan: Plan
+    plan: PlanSpec
+    target: Target
     device: torch.device
     padding: Padding | None
     """None unless inputs are local."""
@@ -68,13 +75,14 @@ class ParallelModel:
     def __init__(self, setup: Setup, library: Library, checkpoint_writes: bool) -> None:
         plan = setup.plan
         self.setup, self.plan, self.library, self.ignore_pins = setup, plan, library, setup.ignore_pins
-        self.checkpoint_writes = checkpoint_writes
-        self.observers = Observers(setup.device)
-        self.steps = Steps(plan, setup.device, self.observers.in_backward)
+        self.job, self.checkpoint_writes = setup.target.job_mesh.job, checkpoint_writes
+        self._workspace = _workspace(setup)
+        self.observers = Observers(self.job, setup.device)
+        self.steps = Steps(plan, setup.target, setup.device, self.observers.in_backward)
         self.alignments: Any = LRUCache(16)
-        self.calls_to_compile = MOST_COMPILED * setup.compiled
+        self.calls_to_compile = MOST_COMPILED if setup.compiled else 0
         self._digest = f"{digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed))) % (1 << 32):08x}"
-        self._local = None if setup.padding is None else LocalInputs(setup.padding, plan.mesh)
+        self._local = None if setup.padding is None else LocalInputs(setup.padding, setup.target.job_mesh)
         self._modules: list[tuple[str, weakref.ref[nn.Module]]] = []
         self._names: dict[int, tuple[weakref.ref[Tensor], str | None]] = {}
 
@@ -95,10 +103,10 @@ class ParallelModel:
             _Call(module, name, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModel:
-        twin = memo[id(self)] = ParallelModel(self.setup, dict(self.library), self.checkpoint_writes)
+        other = memo[id(self)] = ParallelModel(self.setup, dict(self.library), self.checkpoint_writes)
         alive = [(name, module) for name, each in self._modules if (module := each()) is not None]
-        twin._take_over([(name, copy.deepcopy(module, memo)) for name, module in alive])
-        return twin
+        other._take_over([(name, copy.deepcopy(module, memo)) for name, module in alive])
+        return other
 
     def name_of(self, x: Tensor) -> str | None:
         known = self._names.get(id(x))
@@ -132,11 +140,13 @@ class ParallelModel:
         module, device = call.module(), self.setup.device
         why = _reason_not_to_record(args, kwargs)
         state = module_facts(module) if why and torch.is_grad_enabled() else {"model.training": module.training}
-        digests = agree_on_call(module, args, kwargs, {"the model's plan": self._digest, **state}, device, remedy)
+        digests = agree_on_call(
+            self.job, module, args, kwargs, {"the model's plan": self._digest, **state}, device, remedy
+        )
         if self.setup.plan.obstacle and torch.is_grad_enabled():
-            args, kwargs = _split_by_rows(self.setup.plan, args, kwargs)
-        generators = stream.generators_of(device)
-        with self.observers.in_forward(), stream.following_first_rank(generators, True, digests), _in_call():
+            args, kwargs = _split_by_rows(self.plan, self.steps.job_mesh, args, kwargs)
+        generators = rng.generators_of(device)
+        with self.observers.in_forward(), rng.following_first_rank(self.job, generators, True, digests), _in_call():
             call.was_recorded = why is None
             if why is None:
                 return self._record(call, function, args, kwargs)
@@ -158,6 +168,13 @@ class ParallelModel:
         if made:
             _make_state_plain(module, lambda x, is_buffer: id(x) in made and (is_buffer or not x.requires_grad))
         return _with_plain_scalars(returned) if any(not x.ndim for x in made.values()) else returned
+
+
+def _workspace(setup: Setup) -> Workspace | None:
+    peak = setup.plan.forecast.peak_memory
+    if setup.device.type != "cpu" or setup.target.returns_memory:
+        return None
+    return Workspace(2 * peak) if 0 < peak <= _ROOMY * (setup.plan.machine.memory or 0) else None
 
 
 @contextlib.contextmanager
@@ -191,7 +208,7 @@ def _with_plain_scalars(returned: Any) -> Any:
     return with_leaves(lambda _, x: gather(x) if isinstance(x, GlobalTensor) and not x.ndim else x, returned)
 
 
-def _split_by_rows(plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+def _split_by_rows(plan: PlanSpec, job_mesh: JobMesh, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """A plan without a graph has no choices for ops. They then split as their operands lie."""
     whole = not any(isinstance(sbp, S) for layout in plan.layouts.values() for sbp in layout)
     rows = next((len(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim), None)
@@ -199,7 +216,7 @@ def _split_by_rows(plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
     def split(path: Any, x: Any) -> Any:
         batched = len(path) == 1 and type(x) is Tensor and x.layout == torch.strided and x.ndim and len(x) == rows
-        return as_global(x, plan.mesh).to_global((S(0),) * plan.mesh.ndim) if batched and by_rows else x
+        return as_global(x, job_mesh).to_global((S(0),) * plan.mesh.ndim) if batched and by_rows else x
 
     return with_argument_leaves(split, args, kwargs)
 
@@ -253,6 +270,13 @@ class _Forward(WeakMethod):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
         return _Forward(*copy.deepcopy((self.model, self._parallel, self.own), memo))
+
+
+def current_plan(item: object) -> PlanSpec | None:
+    """That of a parallelized model, with the parameters that it has now. None for anything else."""
+    if isinstance(item, nn.Module) and isinstance(parallel := vars(item).get("_parallel"), ParallelModel):
+        return with_current_parameters(parallel.plan, item)
+    return None
 
 
 def parallel_model_of(model: nn.Module) -> ParallelModel:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shardplan.comm import world
-from shardplan.core.errors import ShardplanWarning
-from shardplan.core.source import where_running
+from shardplan.comm.job import Job
+from shardplan.errors import ShardplanWarning
+from shardplan.host.source import where_running
 
 
 @dataclass
@@ -31,9 +31,9 @@ class Tally:
 
 
 class Observers:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, job: Job, device: torch.device) -> None:
         self.tallies: list[Tally] = []
-        self._device, self._has_warned, self._is_timing = device, False, False
+        self._job, self._device, self._has_warned, self._is_timing = job, device, False, False
 
     def note_segment(self, calls: int, why: str | None) -> None:
         for tally in self.tallies:
@@ -45,7 +45,7 @@ class Observers:
         """`cause` completes "The model ...". It takes time to find the line, so it is only asked if need be."""
         for tally in self.tallies:
             tally.op_by_op[cause()] += 1
-        if warn and not self._has_warned and world.rank() == 0:
+        if warn and not self._has_warned and self._job.rank == 0:
             self._has_warned = True
             warnings.warn(
                 f"The model {cause()}, so that runs op by op and not from the plan. The results are the same, but each "

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardplan.core.errors import ShardplanError
+from shardplan.eager.global_tensor import gather
 from shardplan.engine.leaves import by_key, leaves
-from shardplan.tensor.global_tensor import gather
+from shardplan.errors import ShardplanError
 
 _MARK = "_may_be_local_offsets"
 

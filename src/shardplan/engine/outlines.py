@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from shardplan.comm.agreement import digest, first_difference
-from shardplan.core.errors import ShardplanError
-from shardplan.core.shards import Shape
+from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.leaves import Path, children_of, indices_text, leaves
 from shardplan.engine.offsets import looks_like_offsets
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError
+from shardplan.layout.shards import Shape
 
 Counts = tuple[int, ...]
 """A length on each rank."""

@@ -15,26 +15,25 @@ from torch import Tensor, nn
 
 from shardplan._torch import modes
 from shardplan.capture.closing import Closing
+from shardplan.capture.errors import CaptureError, NotAnOp
 from shardplan.capture.invocation import function_name, tensors_among
-from shardplan.capture.obstacle import NotAnOp, Obstacle
 from shardplan.capture.recording import Recording
 from shardplan.capture.stand_in import StandIn
 from shardplan.capture.tape import Tape, replay
 from shardplan.capture.writer import Library, Writer
-from shardplan.comm import world
-from shardplan.comm.agreement import from_all, require_same
-from shardplan.core.collection import without_collection
-from shardplan.core.errors import ShardplanError
-from shardplan.core.source import where_running
+from shardplan.comm.agreement import all_gather_object, require_same
+from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.alignment import Alignment, aligned, summary_of
 from shardplan.engine.calls import module_facts
 from shardplan.engine.fingerprints import fingerprint, set_fingerprint
 from shardplan.engine.observers import Observers
 from shardplan.engine.offsets import checking_offsets
 from shardplan.engine.steps import Segment, Step, Steps
+from shardplan.errors import ShardplanError
 from shardplan.executor.run import run_segment
+from shardplan.host.gc_pause import gc_paused
+from shardplan.host.source import where_running
 from shardplan.ops.pins import PIN
-from shardplan.tensor.global_tensor import GlobalTensor
 
 _SAME_OPS = "The model must do the same on every rank: nothing that it reads, but for weights, may depend on the rank."
 
@@ -58,7 +57,7 @@ class PlannedCall(Recording):
     def __init__(self, engine: Engine, module: nn.Module, name: str, arguments: Sequence[Tensor]) -> None:
         self._engine, self._model, self._arguments = engine, module, set(map(id, arguments))
         super().__init__(engine.library, engine.steps.plan.mesh, engine.ignore_pins)
-        self.module = name
+        self.module, self._job = name, engine.steps.job_mesh.job
         self.made: list[weakref.ref[Tensor]] = []
         """The global tensors that the call has computed."""
         self._has_failed = False
@@ -80,7 +79,7 @@ class PlannedCall(Recording):
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         offsets = checking_offsets(args, kwargs)
-        with without_collection():
+        with gc_paused():
             try:
                 with self.recording(), offsets:
                     returned = function(*args, **kwargs)
@@ -142,7 +141,7 @@ class PlannedCall(Recording):
     def _run_planned(self, closing: Closing, outcome: str, why: str | None) -> None:
         steps, tensors = self._engine.steps, closing.tensors
         segment, positions = steps.segment(closing.tape), None
-        prints = list(map(fingerprint, tensors)) if world.size() > 1 else []
+        prints = list(map(fingerprint, tensors)) if self._job.size > 1 else []
         step, rows = self._agree(segment, prints, closing.keys, outcome)
         if len({tuple(row[:2]) for row in rows}) > 1:
             alignment, step, rows = self._align(segment, prints, closing.keys, tuple(row[0] for row in rows))
@@ -178,7 +177,7 @@ class PlannedCall(Recording):
             "the call": f"a forward of {type(self._model).__name__}",
             "what its forward does next": f"it {outcome}",
         }
-        return step, require_same(facts, _SAME_OPS, own, lambda: module_facts(self._model))
+        return step, require_same(self._job, facts, _SAME_OPS, own, lambda: module_facts(self._model))
 
     def _align(
         self, segment: Segment, prints: Sequence[int], keys: Sequence[int], digests: tuple[int, ...]
@@ -186,7 +185,9 @@ class PlannedCall(Recording):
         """An earlier call's alignment is tried first."""
         alignments = self._engine.alignments
         for alignment in (alignments.get(digests), None):
-            alignment = alignment or aligned(segment.tape, from_all(summary_of(segment.tape, prints)), world.rank())
+            alignment = alignment or aligned(
+                segment.tape, all_gather_object(self._job, summary_of(segment.tape, prints)), self._job.rank
+            )
             if alignment is None:
                 break
             other = self._engine.steps.segment(alignment.tape)
@@ -197,7 +198,7 @@ class PlannedCall(Recording):
         self._explain(segment.tape, prints, keys)
 
     def _explain(self, tape: Tape, prints: Sequence[int], keys: Sequence[int]) -> NoReturn:
-        counts = from_all(Counter(entry.traced.digest for entry in tape.entries))
+        counts = all_gather_object(self._job, Counter(entry.traced.digest for entry in tape.entries))
         odd = (entry for entry in tape.entries if len({each[entry.traced.digest] for each in counts}) > 1)
         entry = next(odd, None)
         facts: dict[str, object] = {
@@ -211,10 +212,10 @@ class PlannedCall(Recording):
             "the state of torch's generator": hash(tuple(keys)),
             "the tensors that the forward keeps": tape.outputs,
         }
-        require_same(module_facts(self._model) | facts, _SAME_OPS)
+        require_same(self._job, module_facts(self._model) | facts, _SAME_OPS)
         raise ShardplanError(f"Ranks disagree on the order of the ops that the model runs. {_SAME_OPS}")
 
-    def run_for_real(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], why: Obstacle) -> Any:
+    def run_for_real(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], why: CaptureError) -> Any:
         name = function_name(function)
         named = isinstance(why, NotAnOp) or function is modes.apply_unseen or why is self.stopped
         reason = str(why) if named else f"calls {name}, which {why}"

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from shardplan.comm import world
-from shardplan.comm.agreement import numbers_from_all, require_same
+from shardplan.comm.agreement import all_gather_ints, require_same
 from shardplan.comm.checksums import checksum
-from shardplan.core.errors import ShardplanError, ranks_text
-from shardplan.core.sbp import B
-from shardplan.tensor.global_tensor import GlobalTensor
+from shardplan.comm.job import Job
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError, ranks_text
+from shardplan.layout.sbp import B
 
 _TRAINING_CALLS = 64
 _INFERENCE_CALLS = 1024
@@ -22,26 +22,26 @@ _INFERENCE_CALLS = 1024
 _progress: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
 
 
-def check_replicas_when_due(module: nn.Module) -> None:
+def check_replicas_when_due(job: Job, module: nn.Module) -> None:
     """To be called once for each call of `module` that the ranks have agreed on."""
     calls = _TRAINING_CALLS if torch.is_grad_enabled() else _INFERENCE_CALLS
     _progress[module] = _progress.get(module, 0) + 1 / calls
     if _progress[module] >= 1:
-        check_replicas(module.named_parameters())
+        check_replicas(job, module.named_parameters())
         del _progress[module]
 
 
-def check_replicas(parameters: Iterable[tuple[str, Tensor]]) -> None:
+def check_replicas(job: Job, parameters: Iterable[tuple[str, Tensor]]) -> None:
     """Raise on every rank unless all replicas of each named parameter have the same bits. A plain one counts as B."""
     named = {name: p for name, p in parameters if not nn.parameter.is_lazy(p)}
     facts = {"the call": "a comparison of replicas", "the number of parameters": len(named)}
-    require_same(facts, "Every rank must build the same model.")
+    require_same(job, facts, "Every rank must build the same model.")
     own = [_own_checksum(p) for p in named.values()]
-    columns = zip(*numbers_from_all(own, "a comparison of replicas"), strict=True)
+    columns = zip(*all_gather_ints(job, own, "a comparison of replicas"), strict=True)
     apart = {name: ranks for (name, p), each in zip(named.items(), columns, strict=True) if (ranks := _apart(p, each))}
     if apart:
         name, ranks = next(iter(apart.items()))
-        more = f", as have those of {len(apart) - 1} more parameter(s)" * (len(apart) > 1)
+        more = f", as have those of {len(apart) - 1} more parameter(s)" if len(apart) > 1 else ""
         raise ShardplanError(
             f"The replicas of {name} on {ranks_text(ranks)} have drifted apart{more}, so the ranks no longer train one "
             "model. Every rank must update the weights alike: with the same learning rate and schedule, and never "
@@ -61,7 +61,7 @@ def _apart(p: Tensor, checksums: Sequence[int]) -> list[int]:
     if len(set(checksums)) == 1:
         return []
     holders: dict[tuple[int, ...], int] = {}
-    for rank in range(world.size()):
+    for rank in range(len(checksums)):
         place = zip(p.mesh.coordinate(rank), p.sbp, strict=True) if isinstance(p, GlobalTensor) else ()
         first = holders.setdefault(tuple(index for index, sbp in place if sbp is not B), rank)
         if checksums[first] != checksums[rank]:

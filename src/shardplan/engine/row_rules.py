@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.comm import world
+from shardplan.comm.job import Job
 from shardplan.engine.local_backward import Constant, value_text
 from shardplan.ops.calls import tensors_in
 
@@ -26,6 +26,7 @@ from shardplan.ops.calls import tensors_in
 class Rows:
     """One process's tensor is the ranks' tensors joined along `dim`, if all ranks have the same `constants`."""
 
+    job: Job
     counts: tuple[int, ...]
     """How many rows each rank passed the model."""
     dim: int = 0
@@ -100,7 +101,7 @@ def prove(call: RowCall) -> Rows | Total | Reduction | None:
         return None  # It would get the gradient of this rank's rows alone.
     constants = frozenset().union(*(each.constants for each in rows))
     depth, scaled = 1 + max(each.depth for each in rows), any(each.scaled for each in rows)
-    return RULES[call.name](call, Rows(rows[0].counts, rows[0].dim, constants, depth, scaled))
+    return RULES[call.name](call, Rows(rows[0].job, rows[0].counts, rows[0].dim, constants, depth, scaled))
 
 
 def _of_totals(call: RowCall, totals: Sequence[Total]) -> Total | None:
@@ -123,7 +124,7 @@ def _sizes(rows: Rows, *own: float) -> frozenset[float]:
     """With unequal numbers of rows, a count shows itself by differing between ranks."""
     counts = {count for count in rows.counts if count}
     alone = sum(map(bool, rows.counts)) == 1
-    if alone or len(counts) != 1 or not rows.counts[world.rank()]:
+    if alone or len(counts) != 1 or not rows.counts[rows.job.rank]:
         return frozenset()
     return frozenset({*counts, *own})
 
@@ -185,7 +186,7 @@ def _pointwise(call: RowCall, rows: Rows) -> Rows | None:
 @_rule(_RESHAPES)
 def _reshape(call: RowCall, rows: Rows) -> Rows | None:
     """Entries keep their order, so it is enough that no row of the result mixes samples."""
-    x, result, own = call.operands[0], call.result, rows.counts[world.rank()]
+    x, result, own = call.operands[0], call.result, rows.counts[rows.job.rank]
     if rows.dim or (call.name == "unsqueeze" and call.argument(1, "dim") % result.ndim == 0):
         return None
     if own and result.ndim and len(result) % own and result.shape[:1] != x.shape[:1] and result.ndim > 1:

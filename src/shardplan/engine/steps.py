@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -21,18 +22,22 @@ from shardplan.capture.links import Links
 from shardplan.capture.tape import Tape
 from shardplan.capture.traced import Traced, outline_of
 from shardplan.comm.agreement import digest
+from shardplan.comm.job import Job
 from shardplan.comm.progress import showing
-from shardplan.core.collection import without_collection
-from shardplan.core.graph import Graph, Placement
-from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout, S
-from shardplan.core.strides import dense_strides, memory_order
-from shardplan.executor.kernels import Kernels
-from shardplan.executor.step import Backward, Forward
-from shardplan.planner.follow import follow
-from shardplan.program.lowering import KEYS, Lowering
-from shardplan.program.phases import Phases, backward_program
+from shardplan.executor.step import Backward, Forward, Target
+from shardplan.host.gc_pause import gc_paused
+from shardplan.interpreter.kernels import Kernels
+from shardplan.ir.graph import Graph, GraphSharding
+from shardplan.ir.plan import PlanSpec
+from shardplan.layout.sbp import Layout, S
+from shardplan.layout.strides import dense_strides, memory_order
+from shardplan.planner.application import apply_plan
+from shardplan.program.instructions import KEYS, Program
+from shardplan.program.lowering import LoweredStep, lower_step
+from shardplan.program.phases import backward_program, split_phases
 from shardplan.program.resizing import CantResize, Resizing, resized_signatures
+
+_log = logging.getLogger(__name__)
 
 MOST_ENTRIES = 150_000
 """Of all the tapes whose steps are kept. As many again are kept with their graphs."""
@@ -81,8 +86,11 @@ class Segment:
 
 
 class Steps:
-    def __init__(self, plan: Plan, device: torch.device, in_backward: Callable[[bool], Any]) -> None:
+    def __init__(
+        self, plan: PlanSpec, target: Target, device: torch.device, in_backward: Callable[[bool], Any]
+    ) -> None:
         self.plan, self.device, self.in_backward = plan, device, in_backward
+        self.target, self.job_mesh = target, target.job_mesh
         self._segments = LRUCache[Tape, Segment](MOST_ENTRIES, lambda each: _weight(len(each.tape.entries)))
         self._families = LRUCache[Any, Family](2 * MOST_ENTRIES, lambda each: each.weight)
 
@@ -102,12 +110,14 @@ class Steps:
             for template in (each for each in family.templates if each.which == family.usual):
                 with contextlib.suppress(CantResize):
                     segment.steps[family.usual] = Step(self, segment, template)
+                    _log.info("resized a segment of %d torch calls", len(segment.tape.entries))
                     break
         return segment.steps.get(family.usual)
 
     def new_step(self, segment: Segment, compiled: bool) -> Step:
         family = segment.family
-        with _working(segment.tape):
+        _log.info("lowering a new segment of %d torch calls", len(segment.tape.entries))
+        with _working(self.job_mesh.job, segment.tape):
             template = Template(self, segment, family.usual, compiled)
             family.templates = [template, *family.templates[: MOST_TEMPLATES - 1]]
             segment.steps[family.usual] = step = Step(self, segment, template)
@@ -140,9 +150,9 @@ def _unblocked(layout: Layout | None) -> tuple[Any, ...] | None:
 
 
 @contextlib.contextmanager
-def _working(tape: Tape) -> Iterator[None]:
+def _working(job: Job, tape: Tape) -> Iterator[None]:
     is_long = len(tape.entries) >= _SHOWN_FROM
-    with without_collection(), showing("preparing a new kind of step") if is_long else contextlib.nullcontext():
+    with gc_paused(), showing(job, "preparing a new kind of step") if is_long else contextlib.nullcontext():
         yield
 
 
@@ -150,68 +160,78 @@ class Template:
     """A tape's graph, lowered. Its programs also serve the other tapes of its family."""
 
     def __init__(self, steps: Steps, segment: Segment, which: stitch.Backward, compiled: bool) -> None:
-        self.tape, self.which, self._plan, self._compiled = segment.tape, which, steps.plan, compiled
+        self.tape, self.which, self._plan = segment.tape, which, steps.plan
+        self._target = steps.target._replace(fused_for=steps.device.type if compiled else None)
         self.digest = hash((segment.digest, *sorted(which.starts), -1, *sorted(which.stops), compiled))
-        self.kernels = Kernels(steps.plan.mesh, steps.device)
+        self.kernels = Kernels(steps.job_mesh, steps.device)
         self.stitched = stitch.stitch(self.tape, which)
         graph, sources, plan = self.stitched.graph, self.stitched.sources, steps.plan
         layouts = {value: source.layout for value, source in zip(sources, self.tape.sources, strict=True)}
-        self.placement = follow(plan, graph, {value: layout for value, layout in layouts.items() if layout})
-        lowering = Lowering(graph, self.placement, plan, compiled)
-        phases = Phases(graph, lowering, plan.regathered, plan.recomputed)
+        step = _lowered(plan, graph, {value: layout for value, layout in layouts.items() if layout})
+        phases, self.sharding = split_phases(step, plan.regathered, plan.recomputed), step.sharding
         orders = [None if output.is_view else output.meta.order for output in self.tape.outputs]
-        self.forward = Forward(graph, self.placement, lowering, phases, plan.mesh, sources, orders)
-        self._backwards = {(which, False): (self.stitched, self._half(self.stitched, which, lowering, phases.backward))}
+        self.forward = Forward(step, phases, self._target, sources, orders)
+        backward = self._backward(self.stitched, which, step, phases.backward)
+        self._backwards = {(which, False): (self.stitched, backward)}
+        _log.debug("forward %s\nbackward %s", self.forward.program, backward.program)
 
     def backward(self, which: stitch.Backward, from_inputs: bool) -> tuple[stitch.Stitched, Backward]:
         """Any but the planned one recomputes what the forward did not save."""
         if (which, from_inputs) not in self._backwards:
-            with _working(self.tape):
+            _log.info("lowering another backward, from output(s) %s", sorted(which.starts))
+            with _working(self._target.job_mesh.job, self.tape):
                 stitched = stitch.stitch(self.tape, which)
-                self._backwards[which, from_inputs] = (
-                    stitched,
-                    self.lowered(stitched, which, self.placement, from_inputs),
-                )
+                backward = self.lowered(stitched, which, self.sharding, from_inputs)
+            self._backwards[which, from_inputs] = stitched, backward
         return self._backwards[which, from_inputs]
 
     def lowered(
-        self, stitched: stitch.Stitched, which: stitch.Backward, forward: Placement, from_inputs: bool
+        self, stitched: stitch.Stitched, which: stitch.Backward, forward: GraphSharding, from_inputs: bool
     ) -> Backward:
-        graph = stitched.graph
         given = {value: forward.inputs[value] for value in stitched.sources}
-        lowering = Lowering(graph, follow(self._plan, graph, given, forward), self._plan, self._compiled)
-        at_hand = {*lowering.inputs.values(), KEYS, *(() if from_inputs else self.forward.saved)}
-        half = self._half(stitched, which, lowering, backward_program(lowering, at_hand))
-        registers = [lowering.inputs[value] for value in stitched.sources]
-        half.renamed = dict(zip(registers, self.forward.source_registers, strict=True))
-        return half
+        step = _lowered(self._plan, stitched.graph, given, forward)
+        at_hand = {*step.inputs.values(), KEYS, *(() if from_inputs else self.forward.saved)}
+        backward = self._backward(stitched, which, step, backward_program(step, at_hand))
+        registers = [step.inputs[value] for value in stitched.sources]
+        backward.renamed = dict(zip(registers, self.forward.source_registers, strict=True))
+        return backward
 
-    def _half(self, stitched: stitch.Stitched, which: stitch.Backward, lowering: Lowering, program: Any) -> Backward:
-        graph, plain = stitched.graph, set()
+    def _backward(
+        self, stitched: stitch.Stitched, which: stitch.Backward, step: LoweredStep, program: Program
+    ) -> Backward:
         if which.wanted is None:
             ends = {value: at for at, value in enumerate(stitched.sources)}
             plain = {at for at, source in enumerate(self.tape.sources) if source.layout is None}
         else:
-            ends = {graph.outputs[which.wanted]: which.wanted}
-        return Backward(graph, lowering, program, self.forward, self._plan.mesh, ends, plain)
+            ends, plain = {stitched.graph.outputs[which.wanted]: which.wanted}, set()
+        return Backward(step, program, self.forward, self._target, ends, plain)
+
+
+def _lowered(
+    plan: PlanSpec, graph: Graph, inputs: Mapping[int, Layout], forward: GraphSharding | None = None
+) -> LoweredStep:
+    return lower_step(graph, apply_plan(plan, graph, inputs, forward), plan.mesh, plan.machine, plan.compressed)
 
 
 class Step:
     """A template at the sizes of one tape. Raises `CantResize` if it does not fit them."""
 
     def __init__(self, steps: Steps, segment: Segment, template: Template) -> None:
-        self.tape, self.links, self.mesh = segment.tape, segment.family.links, steps.plan.mesh
+        self.tape, self.links, self.job_mesh = segment.tape, segment.family.links, steps.job_mesh
         self.digest, self.in_backward = template.digest, steps.in_backward
         self._note, self._template, self._plan, self._device = segment.family.note, template, steps.plan, steps.device
-        self._resizing, self._kernels = Resizing(steps.plan), template.kernels
+        self._resizing, self._kernels = self._same_sizes(), template.kernels
         self._stand_for: dict[Traced, Traced] = {}
         """This tape's calls, by the template's. It is empty if they are the same."""
         stitched, backward = template.backward(template.which, from_inputs=False)
         if self.tape is not template.tape:
-            self._kernels = Kernels(self.mesh, steps.device, template.kernels)
+            self._kernels = Kernels(self.job_mesh, steps.device, template.kernels)
             self._match(stitched, [*template.forward.program.actions, *backward.program.actions])
         self.forward = template.forward.bound(self._resizing, self._kernels)
         self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels)}
+
+    def _same_sizes(self) -> Resizing:
+        return Resizing(self._plan.mesh, self._plan.machine)
 
     def _match(self, stitched: stitch.Stitched, actions: Sequence[Any]) -> None:
         old_tape, resizing = self._template.tape, self._resizing
@@ -257,28 +277,27 @@ class Step:
             resizing.add_actions(backward.program.actions)
             return backward.bound(resizing, self._kernels)
         except CantResize:
-            own = self._template.lowered(stitch.stitch(self.tape, which), which, self._placement(), from_inputs=True)
-            return own.bound(Resizing(self._plan), self._kernels)
+            own = self._template.lowered(stitch.stitch(self.tape, which), which, self._sharding(), from_inputs=True)
+            return own.bound(self._same_sizes(), self._kernels)
 
-    def _placement(self) -> Placement:
+    def _sharding(self) -> GraphSharding:
         """Of the forward, at this tape's sizes."""
-        graph, placement = self._template.stitched.graph, self._template.placement
-        inputs = {value: self._resizing.layout(graph.values[value], old) for value, old in placement.inputs.items()}
-        return Placement(resized_signatures(graph, placement.signatures, self._resizing), inputs, ())
+        graph, sharding = self._template.stitched.graph, self._template.sharding
+        inputs = {value: self._resizing.layout(graph.values[value], old) for value, old in sharding.inputs.items()}
+        return GraphSharding(resized_signatures(graph, sharding.signatures, self._resizing), inputs, ())
 
     def draws(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> Mapping[tuple[int, int], Sequence[Tensor]]:
         if not keys:
             return {}
-        stitched, forward = stitch.stitch(self.tape, stitch.Backward(frozenset())), self._placement()
+        stitched, forward = stitch.stitch(self.tape, stitch.Backward(frozenset())), self._sharding()
         nodes = [node for index, node in enumerate(stitched.graph.nodes) if node.draw and index in forward.signatures]
         values = [value for node in nodes for value in node.outputs]
         graph = dataclasses.replace(stitched.graph, outputs=values, plain=frozenset())
-        placement = follow(self._plan, graph, {value: forward.inputs[value] for value in stitched.sources}, forward)
-        lowering = Lowering(graph, placement, self._plan)
+        step = _lowered(self._plan, graph, {value: forward.inputs[value] for value in stitched.sources}, forward)
         orders = [memory_order(graph.values[value].shape, graph.strides[value]) for value in values]
-        half = Forward(graph, placement, lowering, Phases(graph, lowering, (), ()), self.mesh, stitched.sources, orders)
+        drawing = Forward(step, split_phases(step), Target(self.job_mesh, None, False), stitched.sources, orders)
         with torch.no_grad():
-            results = iter(half.bound(Resizing(self._plan), self._kernels)(tensors, keys)[0].values())
+            results = iter(drawing.bound(self._same_sizes(), self._kernels)(tensors, keys)[0].values())
         return {node.draw: [next(results) for _ in node.outputs] for node in nodes if node.draw}
 
 

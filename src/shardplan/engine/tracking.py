@@ -17,11 +17,13 @@ from torch import Tensor
 
 from shardplan._torch import autograd
 from shardplan._torch.subclass import detached_as, without_torch_function
-from shardplan.core.source import where_running
+from shardplan.comm.default_job import default_job
+from shardplan.comm.job import Job
+from shardplan.eager.global_tensor import GlobalTensor, gather
 from shardplan.engine import local_backward
 from shardplan.engine.leaves import leaves, with_leaves
 from shardplan.engine.row_rules import RULES, Reduction, RowCall, Rows, Total, prove
-from shardplan.tensor.global_tensor import GlobalTensor, gather
+from shardplan.host.source import where_running
 
 Claim = Rows | Total | str
 """What is proven of a tensor, or else the first op that had no proof."""
@@ -50,24 +52,24 @@ class OwnRows(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
-            return _call(function, tuple(args), kwargs or {}, sys._getframe(1))
+            return _call(default_job(), function, tuple(args), kwargs or {}, sys._getframe(1))
 
 
 class _Alias(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, real: Tensor, what: str) -> Tensor:
-        ctx.what = what
+    def forward(ctx: Any, real: Tensor, job: Job, what: str) -> Tensor:
+        ctx.job, ctx.what = job, what
         return detached_as(OwnRows, real)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        local_backward.refuse(ctx.what)
+        local_backward.refuse(ctx.job, ctx.what)
 
 
-def tracked(real: Tensor, claim: Claim) -> Tensor:
+def tracked(job: Job, real: Tensor, claim: Claim) -> Tensor:
     """The alias of `real` that the script gets."""
     with without_torch_function():
-        alias = _Alias.apply(real, claim if isinstance(claim, str) else _UNSEEN)
+        alias = _Alias.apply(real, job, claim if isinstance(claim, str) else _UNSEEN)
         trained = alias.requires_grad
         alias._record = _Record(real if trained else real.detach(), claim, autograd.version(real), trained)
     return alias
@@ -102,13 +104,13 @@ def _real(path: Any, x: Any) -> Any:
     return x._record.real if isinstance(x, OwnRows) and not isinstance(_claim_of(x), str) else x
 
 
-def _call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType) -> Any:
+def _call(job: Job, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType) -> Any:
     name = _name_of(function)
     if name in _AS_PLAIN:
         return function(args[0].detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
     if name in _AUTOGRAD:
         args, kwargs = with_leaves(_real, (args, kwargs))
-        watched = args[1:2] if function is torch.autograd.grad else args[:1] * (name in _WATCHING)
+        watched = args[1:2] if function is torch.autograd.grad else args[:1] if name in _WATCHING else ()
         for _, x in leaves((watched, kwargs.get("inputs"))):
             if isinstance(x, Tensor):
                 local_backward.check_is_last(x)
@@ -121,9 +123,9 @@ def _call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], caller:
     claims = [_claim_of(x) for x in sources]
     unproven = next((claim for claim in claims if isinstance(claim, str)), None)
     if unproven or name not in RULES or "out" in kwargs or not args or not sources:
-        return _run_unproven(function, args, kwargs, unproven or name, caller, located=bool(unproven))
+        return _run_unproven(job, function, args, kwargs, unproven or name, caller, located=bool(unproven))
     if _writes_first(function, kwargs) and not isinstance(args[0], OwnRows):
-        return _write_to_plain(function, name, args, kwargs, caller)
+        return _write_to_plain(job, function, name, args, kwargs, caller)
 
     real_args, real_kwargs = with_leaves(_real, (args, kwargs))
     result = function(*real_args, **real_kwargs)
@@ -145,7 +147,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], caller:
         if autograd.version(result) != args[0]._record.version:
             args[0]._record = args[0]._record._replace(claim=claim, version=autograd.version(result))
         return args[0]
-    return with_leaves(lambda _, x: tracked(x, claim) if isinstance(x, Tensor) else x, result)
+    return with_leaves(lambda _, x: tracked(job, x, claim) if isinstance(x, Tensor) else x, result)
 
 
 def _writes_first(function: Any, kwargs: Mapping[str, Any]) -> bool:
@@ -154,23 +156,23 @@ def _writes_first(function: Any, kwargs: Mapping[str, Any]) -> bool:
     return operator or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
 
 
-def _write_to_plain(function: Any, name: str, args: Any, kwargs: Mapping[str, Any], caller: FrameType) -> Any:
+def _write_to_plain(job: Job, function: Any, name: str, args: Any, kwargs: Mapping[str, Any], caller: FrameType) -> Any:
     """`total += loss` binds `total` to what is returned. The plain tensor that it was takes the alias."""
     result = None
     if name in ("add", "sub"):
-        result = _call(getattr(torch, name), (args[0].clone(), *args[1:]), kwargs, caller).to(args[0].dtype)
-    written = _run_unproven(function, args, kwargs, name, caller, located=False)
+        result = _call(job, getattr(torch, name), (args[0].clone(), *args[1:]), kwargs, caller).to(args[0].dtype)
+    written = _run_unproven(job, function, args, kwargs, name, caller, located=False)
     return result if isinstance(result, OwnRows) and result.requires_grad else written
 
 
-def _run_unproven(function: Any, args: Any, kwargs: Any, what: str, caller: FrameType, located: bool) -> Any:
+def _run_unproven(job: Job, function: Any, args: Any, kwargs: Any, what: str, caller: FrameType, located: bool) -> Any:
     result = function(*args, **kwargs)
     given = {id(x) for _, x in leaves((args, kwargs))}
 
     def track(path: Any, x: Any) -> Any:
         if type(x) is not Tensor or id(x) in given or x.layout != torch.strided or x.is_nested:
             return x
-        return tracked(x, what if located else what + where_running(caller))
+        return tracked(job, x, what if located else what + where_running(caller))
 
     return with_leaves(track, result)
 
@@ -179,5 +181,7 @@ def _meet_in_backward(result: Tensor, reduction: Reduction, place: str) -> None:
     if result.requires_grad:
         rows = reduction.rows
         result.register_hook(
-            lambda grad: local_backward.through_reduction(grad, place, rows.counts, rows.constants, reduction.weight)
+            lambda grad: local_backward.through_reduction(
+                rows.job, grad, place, rows.counts, rows.constants, reduction.weight
+            )
         )

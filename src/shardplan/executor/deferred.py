@@ -15,24 +15,25 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.subclass import make_wrapper
-from shardplan.core.strides import memory_order
+from shardplan.eager.global_tensor import GlobalTensor, shard_of
+from shardplan.eager.meta import GlobalMeta
+from shardplan.interpreter.kernels import in_memory_order
+from shardplan.layout.strides import memory_order
 from shardplan.ops.calls import tensors_in
 from shardplan.ops.registry import aten
-from shardplan.tensor.form import Form
-from shardplan.tensor.global_tensor import GlobalTensor, in_memory_order, shard_of
 
 
 class Debt:
     """The gradient that one output is owed by later calls of its segment."""
 
-    def __init__(self, form: Form, compute: Callable[[], Tensor | None]) -> None:
-        self.form, self.compute = form, compute
+    def __init__(self, meta: GlobalMeta, compute: Callable[[], Tensor | None]) -> None:
+        self.meta, self.compute = meta, compute
         self._tensors: list[weakref.ref[Tensor]] = []
 
     def tensor(self, extra: Tensor | None = None) -> Tensor:
         """That gradient, plus `extra`."""
-        x = make_wrapper(Deferred, *self.form.wrapper_arguments)
-        vars(x).update(_form=self.form, debt=self, extra=extra)
+        x = make_wrapper(Deferred, *self.meta.wrapper_arguments)
+        vars(x).update(_meta=self.meta, debt=self, extra=extra)
         self._tensors.append(weakref.ref(x))
         return x
 
@@ -49,15 +50,17 @@ class Deferred(GlobalTensor):
 
     def force(self) -> None:
         """Become an ordinary global tensor."""
-        form = self._form
+        meta = self._meta
         with torch.no_grad():
-            terms = [shard_of(x, form.layout, form.mesh) for x in (self.debt.compute(), self.extra) if x is not None]
+            terms = [
+                shard_of(x, meta.layout, meta.job_mesh) for x in (self.debt.compute(), self.extra) if x is not None
+            ]
             if not terms:
                 terms = [torch.zeros_like(self)._local]  # type: ignore[attr-defined]
             total = terms[0] + terms[1] if len(terms) == 2 else terms[0].clone()
         del self.debt, self.extra
         self.__class__ = GlobalTensor  # type: ignore[assignment]
-        self._local = in_memory_order(total, memory_order(form.shape, form.strides))  # type: ignore[misc]
+        self._local = in_memory_order(total, memory_order(meta.shape, meta.strides))  # type: ignore[misc]
 
     @property
     def _local(self) -> Tensor:  # type: ignore[override]

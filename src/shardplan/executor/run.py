@@ -23,15 +23,15 @@ from shardplan.capture import stitch
 from shardplan.capture.links import Links
 from shardplan.capture.tape import Tape
 from shardplan.comm.agreement import require_same
-from shardplan.core.errors import ShardplanError
-from shardplan.core.mesh import Mesh
-from shardplan.core.sbp import reduced, replicated
+from shardplan.comm.job import JobMesh
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.eager.meta import GlobalMeta, dense_meta
+from shardplan.eager.plain import count_as_whole
+from shardplan.errors import ShardplanError
 from shardplan.executor.deferred import Debt, Deferred
 from shardplan.executor.step import Backward, Forward, Held
 from shardplan.executor.twice import Twice
-from shardplan.tensor.form import Form, dense_form
-from shardplan.tensor.global_tensor import GlobalTensor
-from shardplan.tensor.plain import count_as_whole
+from shardplan.layout.sbp import replicated, without_partial
 
 _numbers = itertools.count(1)
 
@@ -41,7 +41,7 @@ class Step(Protocol):
 
     tape: Tape
     links: Links
-    mesh: Mesh
+    job_mesh: JobMesh
     forward: Forward
 
     def backward(self, which: stitch.Backward, from_inputs: bool) -> Backward:
@@ -132,7 +132,7 @@ class _Run:
     ) -> None:
         self.step, self.number = step, next(_numbers)
         self.nodes: dict[int, weakref.ref[Any]] = {}
-        self.forms: dict[int, Form] = {}
+        self.metas: dict[int, GlobalMeta] = {}
         self._tensors = [x if x.requires_grad else x.detach() for x in tensors]  # Their `data` may be replaced.
         self._keys = keys
         self._inputs: Held | None = inputs
@@ -148,9 +148,9 @@ class _Run:
         if position in self.step.forward.saved_outputs and self.step.tape.outputs[position].target is None:
             self._outputs[position] = x.detach()
         if position in self.step.links.children:
-            mesh, meta = self.step.mesh, self.step.tape.outputs[position].meta
-            layout = reduced(x.sbp) if isinstance(x, GlobalTensor) else replicated(mesh.ndim)
-            self.forms[position] = dense_form(meta.spec.shape, x, mesh, layout, meta.order)
+            job_mesh, meta = self.step.job_mesh, self.step.tape.outputs[position].meta
+            layout = without_partial(x.sbp) if isinstance(x, GlobalTensor) else replicated(job_mesh.mesh.ndim)
+            self.metas[position] = dense_meta(meta.spec.shape, x, job_mesh, layout, meta.order)
 
     def flow(self) -> _Flow:
         number = backward_number()
@@ -167,10 +167,14 @@ class _Run:
             )
         for position, grad in tangents.items():
             if not isinstance(grad, GlobalTensor):
-                count_as_whole(grad, f"the gradient of the model's output {position}")
+                count_as_whole(self.step.job_mesh.job, grad, f"the gradient of the model's output {position}")
         text = f"a backward from output(s) {sorted(which.starts)} of the model's forward number {self.number}"
         facts = {"the call": text, "the activations that have hooks": (sorted(which.stops), which.wanted)}
-        require_same(facts, "Every rank must run each backward, from the same outputs and with the same hooks.")
+        require_same(
+            self.step.job_mesh.job,
+            facts,
+            "Every rank must run each backward, from the same outputs and with the same hooks.",
+        )
         twice = torch.is_grad_enabled()
         with self.step.in_backward(op_by_op=twice), modes.unwatched():
             if twice:
@@ -250,7 +254,7 @@ class _Flow:
             return None
         if torch.is_grad_enabled():
             return self._owed_to(position)
-        self._debts[position] = Debt(self._run.forms[position], partial(self._owed_to, position))
+        self._debts[position] = Debt(self._run.metas[position], partial(self._owed_to, position))
         return self._debts[position].tensor()
 
     def _is_awaited(self, position: int) -> bool:

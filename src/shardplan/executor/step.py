@@ -9,19 +9,20 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from shardplan.core.graph import Graph, Placement
-from shardplan.core.mesh import Mesh
-from shardplan.core.rule import TensorSpec
-from shardplan.core.sbp import Layout
-from shardplan.core.shards import Shape
-from shardplan.core.strides import memory_order
-from shardplan.executor.kernels import Kernel, Kernels, run_program
-from shardplan.program.lowering import KEYS, Instruction, Lowering, Register
+from shardplan.comm.job import JobMesh
+from shardplan.eager.global_tensor import shard_of, wrap
+from shardplan.eager.meta import dense_meta
+from shardplan.interpreter.kernels import Kernels, in_memory_order
+from shardplan.interpreter.loop import Kernel, Loop
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.sbp import Layout
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import memory_order
+from shardplan.program.instructions import KEYS, Program, Register
+from shardplan.program.lowering import LoweredStep
+from shardplan.program.passes import finalize
 from shardplan.program.phases import Phases
-from shardplan.program.program import Program, owners
 from shardplan.program.resizing import Resizing
-from shardplan.tensor.form import dense_form
-from shardplan.tensor.global_tensor import in_memory_order, shard_of, wrap
 
 Held = dict[Register, Any]
 
@@ -32,27 +33,39 @@ class Port(NamedTuple):
     spec: TensorSpec
     order: Shape
     layout: Layout
-    mesh: Mesh
+    job_mesh: JobMesh
     plain: bool = False
     """Whether a result is handed over as a plain tensor. It is then whole on every rank."""
     shared: bool = False
     """Whether something else holds a result's memory too."""
 
     def shard(self, x: Tensor) -> Tensor:
-        local = in_memory_order(shard_of(x, self.layout, self.mesh), self.order)
+        local = in_memory_order(shard_of(x, self.layout, self.job_mesh), self.order)
         return local.detach() if local is x else local  # A script may replace its `data` before the backward.
 
     def tensor(self, local: Tensor) -> Tensor:
         local = in_memory_order(local.clone() if self.shared else local, self.order)
         if self.plain:
             return local.detach()
-        return wrap(local, dense_form(self.spec.shape, local, self.mesh, self.layout, self.order))
+        return wrap(local, dense_meta(self.spec.shape, local, self.job_mesh, self.layout, self.order))
 
 
-class _Half:
-    def __init__(self, graph: Graph, lowering: Lowering, program: Program, mesh: Mesh) -> None:
-        self.program, self._graph, self._mesh = program, graph, mesh
-        self._constants = {lowering.inputs[value]: x for value, x in graph.constants.items()}
+class Target(NamedTuple):
+    """What programs are made for."""
+
+    job_mesh: JobMesh
+    fused_for: str | None
+    """As for `finalize`."""
+    returns_memory: bool
+    """As for `Loop`."""
+
+
+class _Phase:
+    def __init__(self, step: LoweredStep, program: Program, target: Target) -> None:
+        self._graph, self._job_mesh = step.graph, target.job_mesh
+        self.program = finalize(program, step.mesh, target.fused_for)
+        self._loop = Loop(self.program, target.returns_memory)
+        self._constants = {step.inputs[value]: x for value, x in step.graph.constants.items()}
         self._takes: dict[int, tuple[Register, Port]] = {}
         """By the position of a source or an output."""
         self._gives: dict[int, Port] = {}
@@ -61,7 +74,7 @@ class _Half:
     def _port(self, value: int, layout: Layout, **more: Any) -> Port:
         spec = self._graph.values[value]
         fields = {"order": memory_order(spec.shape, self._graph.strides[value]), **more}
-        return Port(spec, layout=layout, mesh=self._mesh, **fields)
+        return Port(spec, layout=layout, job_mesh=self._job_mesh, **fields)
 
     def bound(self, resizing: Resizing, kernels: Kernels) -> Self:
         """A copy that can run, at the sizes of `resizing`."""
@@ -70,41 +83,40 @@ class _Half:
         def resized(port: Port) -> Port:
             return port._replace(spec=resizing.spec(port.spec), layout=resizing.layout(port.spec, port.layout))
 
-        half = copy.copy(self)
-        half._constants = {register: resizing.constant(x) for register, x in self._constants.items()}
-        half._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
-        half._gives = {at: resized(port) for at, port in self._gives.items()}
-        half._kernels = [kernels(resizing.action(action)) for action in self.program.actions]
-        return half
+        phase = copy.copy(self)
+        phase._constants = {register: resizing.constant(x) for register, x in self._constants.items()}
+        phase._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
+        phase._gives = {at: resized(port) for at, port in self._gives.items()}
+        phase._kernels = [kernels(resizing.action(action)) for action in self.program.actions]
+        return phase
 
 
-class Forward(_Half):
+class Forward(_Phase):
     def __init__(
         self,
-        graph: Graph,
-        placement: Placement,
-        lowering: Lowering,
+        step: LoweredStep,
         phases: Phases,
-        mesh: Mesh,
+        target: Target,
         sources: Sequence[int],
         orders: Sequence[Shape | None],
     ) -> None:
         """`sources` are the values of the tensors that it is given. An output without an order is not handed over."""
-        super().__init__(graph, lowering, phases.forward, mesh)
+        super().__init__(step, phases.forward, target)
+        graph, sharding = step.graph, step.sharding
         self.sources = sources
-        self.source_registers = [lowering.inputs[value] for value in sources]
+        self.source_registers = [step.inputs[value] for value in sources]
         read = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
         for at, value in enumerate(sources):
             if value in read:
-                self._takes[at] = lowering.inputs[value], self._port(value, placement.inputs[value])
+                self._takes[at] = step.inputs[value], self._port(value, sharding.inputs[value])
         handed = [at for at, order in enumerate(orders) if order is not None]
-        shared = _shared([lowering.outputs[at] for at in handed], phases.instructions)
+        shared = _shared([step.outputs[at] for at in handed], phases.forward)
         for at, is_shared in zip(handed, shared, strict=True):
             fields = {"order": orders[at], "plain": at in graph.plain, "shared": is_shared}
-            self._gives[at] = self._port(graph.outputs[at], placement.outputs[at], **fields)
-        self.saved, self.owner = phases.saved, phases.owner
+            self._gives[at] = self._port(graph.outputs[at], sharding.outputs[at], **fields)
+        self.saved, self.owner = phases.saved, phases.forward.owners
         self.output_memories = {
-            at: self.owner.get(lowering.outputs[at], lowering.outputs[at])
+            at: self.owner.get(step.outputs[at], step.outputs[at])
             for at, port in self._gives.items()
             if not port.shared
         }
@@ -116,31 +128,30 @@ class Forward(_Half):
         """The outputs by position; the inputs, which serve any backward; and what the planned one needs."""
         inputs: Held = {register: port.shard(tensors[at]) for at, (register, port) in self._takes.items()}
         inputs |= {**self._constants, KEYS: keys}
-        results = run_program(self.program, self._kernels, [inputs[register] for register in self.program.inputs])
+        results = self._loop.run(self._kernels, [inputs[register] for register in self.program.inputs])
         saved = dict(zip(self.saved, results[len(results) - len(self.saved) :], strict=True))
         return {at: port.tensor(results[at]) for at, port in self._gives.items()}, inputs, saved
 
 
-class Backward(_Half):
+class Backward(_Phase):
     def __init__(
         self,
-        graph: Graph,
-        lowering: Lowering,
+        step: LoweredStep,
         program: Program,
         forward: Forward,
-        mesh: Mesh,
+        target: Target,
         ends: Mapping[int, int],
         plain: Collection[int],
     ) -> None:
         """`ends` has the position of each value that may get a gradient. Those that are `plain` get a plain one."""
-        super().__init__(graph, lowering, program, mesh)
-        for at, register in lowering.tangents.items():
-            self._takes[at] = register, self._port(graph.tangents[at], lowering.tangent_layouts[at])
-        shared = _shared(lowering.gradients.values(), program.unscheduled)
-        for (value, layout), is_shared in zip(lowering.gradient_layouts.items(), shared, strict=True):
+        super().__init__(step, program, target)
+        for at, register in step.tangents.items():
+            self._takes[at] = register, self._port(step.graph.tangents[at], step.sharding.outputs[at])
+        shared = _shared(step.gradients.values(), program)
+        for (value, layout), is_shared in zip(step.gradient_layouts.items(), shared, strict=True):
             self._gives[ends[value]] = self._port(value, layout, plain=ends[value] in plain, shared=is_shared)
         needed = {forward.owner.get(register, register) for register in program.inputs}
-        values = {register[0] for register in needed if isinstance(register, tuple)}  # In any layout.
+        values = {register.value for register in needed if register.layout}  # In any layout.
         self.needs_sources = [at for at, value in enumerate(forward.sources) if value in values]
         self.needs_outputs = [at for at, memory in forward.output_memories.items() if memory in needed]
         self.renamed: Mapping[Register, Register] = {}
@@ -153,17 +164,17 @@ class Backward(_Half):
             held[register] = port.shard(tangents.pop(at))
         arguments = [held[self.renamed.get(register, register)] for register in self.program.inputs]
         held.clear()
-        results = run_program(self.program, self._kernels, arguments)[::-1]
+        results = self._loop.run(self._kernels, arguments)[::-1]
         arguments.clear()
         return {at: port.tensor(results.pop()) for at, port in self._gives.items()}
 
 
-def _shared(registers: Iterable[Register], instructions: Sequence[Instruction]) -> list[bool]:
+def _shared(registers: Iterable[Register], program: Program) -> list[bool]:
     """Which results lie in the memory of an input, or of an earlier result."""
-    owner = owners(instructions)
-    free = {register for each in instructions if not each.view for register in each.outputs}
+    free = {register for each in program.instructions if not each.is_view for register in each.outputs}
     shared = []
     for register in registers:
-        shared.append((memory := owner.get(register, register)) not in free)
+        memory = program.owner(register)
+        shared.append(memory not in free)
         free.discard(memory)
     return shared

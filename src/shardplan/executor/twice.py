@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardplan.capture.stitch import Backward
 from shardplan.capture.tape import Entry, Tape, replay, run_entry
-from shardplan.core.errors import ShardplanError
-from shardplan.core.graph import Node
+from shardplan.errors import ShardplanError
+from shardplan.ir.graph import Node
 from shardplan.ops.kernel import with_arguments
 from shardplan.ops.registry import as_sequence, aten
 

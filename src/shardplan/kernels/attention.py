@@ -18,10 +18,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardplan._torch import schema
 from shardplan._torch.bindings import is_unwatched
 from shardplan._torch.schema import Op
-from shardplan.kernels.matmul.op import matmul, product, suits
-from shardplan.kernels.processor import replaces_products
+from shardplan.host.processor import replaces_products
+from shardplan.kernels.matmul.op import matmul, product, supports
 from shardplan.ops.attention import CPU, CPU_BACKWARD
-from shardplan.ops.registry import faster_forms, prepared_operands
+from shardplan.ops.registry import kernel_overrides, prepared_operands
 
 _SAVED = "query", "key", "value", "out", "logsumexp", "grad_out"
 _MASK_ROWS = 256
@@ -39,7 +39,7 @@ def attend(op: Op, *args: Any, **kwargs: Any) -> Any:
         if type(mask) is Tensor and mask.shape[-2:] == (length, length) and not named["is_causal"]:
             named = {**named, **_verdict(mask)}
             args, kwargs = schema.call_form(op, named)
-        if _suits_bands(named):
+        if _supports_bands(named):
             scale = query.shape[-1] ** -0.5 if named["scale"] is None else named["scale"]
             if op is CPU:
                 return _forward(query, named["key"], named["value"], scale)
@@ -53,7 +53,7 @@ def _unchanging(mask: Tensor) -> Tensor:
     return view
 
 
-faster_forms.update({op: partial(attend, op) for op in (CPU, CPU_BACKWARD)})
+kernel_overrides.update({op: partial(attend, op) for op in (CPU, CPU_BACKWARD)})
 prepared_operands.update({CPU: (3, _unchanging), CPU_BACKWARD: (len(_SAVED), _unchanging)})
 
 
@@ -86,18 +86,23 @@ def _is_all(x: Tensor, value: float) -> bool:
     return not x.numel() or bool(x.amax() == value and (value == -torch.inf or x.amin() == value))
 
 
-def pays() -> bool:
+def enabled() -> bool:
     """With more threads, torch's kernel has the better split: a head for each."""
     return replaces_products() and torch.get_num_threads() == 1
 
 
-def _suits_bands(named: Mapping[str, Any]) -> bool:
+def _supports_bands(named: Mapping[str, Any]) -> bool:
     query, key, value = named["query"], named["key"], named["value"]
     causal = named["is_causal"] and named["attn_mask"] is None and not named["dropout_p"]
     alike = key.shape == value.shape and all(query.shape[dim] == key.shape[dim] for dim in (0, 2, 3))
     plain = query.dtype == key.dtype == value.dtype == torch.float32 and query.numel() and key.numel()
     return (
-        causal and alike and plain and query.shape[2] >= LEAST_LENGTH and not query.shape[1] % key.shape[1] and pays()
+        causal
+        and alike
+        and plain
+        and query.shape[2] >= LEAST_LENGTH
+        and not query.shape[1] % key.shape[1]
+        and enabled()
     )
 
 
@@ -142,7 +147,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[T
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if suits(a, b, 3):
+    if supports(a, b, 3):
         product(a, b, total, total)
     else:
         for each in zip(total, a, b, strict=True):

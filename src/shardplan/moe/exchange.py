@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.comm import world
 from shardplan.comm.agreement import digest
+from shardplan.comm.default_job import default_job
 from shardplan.comm.group import Group
-from shardplan.core.errors import ShardplanError, ranks_text
+from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.errors import ShardplanError, ranks_text
 from shardplan.moe.routing import check_counts
-from shardplan.tensor.global_tensor import GlobalTensor
 
 
 def global_scatter(x: Tensor, local_count: Tensor, global_count: Tensor, group: Any = None) -> Tensor:
@@ -30,7 +30,7 @@ def global_gather(x: Tensor, local_count: Tensor, global_count: Tensor, group: A
 
 
 def _exchange(scatter: bool, x: Tensor, local_count: Tensor, global_count: Tensor, process_group: Any) -> Tensor:
-    name, members = "global_scatter" if scatter else "global_gather", world.group_like(process_group, "cpu")
+    name, members = "global_scatter" if scatter else "global_gather", default_job().group_like(process_group, "cpu")
     problem = _problem(x, local_count, global_count, members.size)
     own = (
         [0] * 4 if problem else [digest(repr((name, x.shape[1:], x.dtype))), len(local_count), len(x), x.requires_grad]
@@ -51,7 +51,7 @@ def _exchange(scatter: bool, x: Tensor, local_count: Tensor, global_count: Tenso
     _check_agreement(name, sent, received, rows, scatter)
     # A rank without rows may well hold a tensor that needs no gradient, but the others will wait for its backward.
     anchor = torch.empty(0, requires_grad=any(trained))
-    group = world.group_like(process_group, x.device)
+    group = default_job().group_like(process_group, x.device)
     return _Exchange.apply(x, anchor, scatter, sent[members.index], received[members.index], group)
 
 
@@ -68,7 +68,7 @@ def _problem(x: Tensor, local_count: Tensor, global_count: Tensor, ranks: int) -
             f"local_count and global_count have {len(local_count)} and {len(global_count)} entries. Give both the same "
             f"number of expert slots for each of the {ranks} rank(s), with 0 for an empty slot."
         )
-    return "Counts can't be negative." * bool((local_count < 0).any() or (global_count < 0).any())
+    return "Counts can't be negative." if (local_count < 0).any() or (global_count < 0).any() else ""
 
 
 def _check_agreement(name: str, sent: Tensor, received: Tensor, rows: tuple[int, ...], scatter: bool) -> None:

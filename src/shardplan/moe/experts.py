@@ -16,11 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplan.comm.buffers import new_buffer
-from shardplan.core.errors import ShardplanError
+from shardplan.errors import ShardplanError
+from shardplan.host.memory import new_buffer
 from shardplan.kernels.library import define
+from shardplan.moe.dispatch import TokenDispatch
 from shardplan.moe.grouped import blocks
-from shardplan.moe.routes import Routes
 from shardplan.ops.kernel import Shard
 from shardplan.ops.registry import aten
 
@@ -47,7 +47,7 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, a
 
 class _Kept(NamedTuple):
     choices: object
-    routes: Routes
+    routes: TokenDispatch
     rows: Tensor | None
     """Only if they came from other ranks."""
     scales: Tensor
@@ -58,8 +58,8 @@ class _Kept(NamedTuple):
 _tickets: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
 
 
-def _routes(shard: Shard | None, ids: Tensor, up: Tensor) -> Routes:
-    return Routes(ids, shard.whole("e") if shard else len(up), shard)
+def _routes(shard: Shard | None, ids: Tensor, up: Tensor) -> TokenDispatch:
+    return TokenDispatch(ids, shard.whole("e") if shard else len(up), shard)
 
 
 def forward(

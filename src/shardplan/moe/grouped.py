@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardplan.kernels.matmul.op import matmul, product, suits
+from shardplan.kernels.matmul.op import matmul, product, supports
 
 _BLOCK_BYTES = 1 << 19
 """On CPU, experts are taken a few at a time, so that their activations stay in the cache from op to op."""
@@ -27,7 +27,7 @@ class Block(NamedTuple):
         """`rows @ weights[e]` for the rows of each expert e. `rows` and `out` are the block's; `weights` are all."""
         out = rows.new_empty(len(rows), weights.shape[2]) if out is None else out
         for a, b, c in zip(rows.split(self.counts), weights[self.experts], out.split(self.counts), strict=True):
-            if suits(a, b, out=c):
+            if supports(a, b, out=c):
                 product(a, b, out=c)
             elif a.is_cpu and len(a) <= _FEW_ROWS and b.shape[1] > 2 * (width := _PANEL * torch.get_num_threads()):
                 for panel, part in zip(b.split(width, 1), c.split(width, 1), strict=True):

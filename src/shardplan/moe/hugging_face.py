@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from shardplan.capture.stand_in import thread
+from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.moe.experts import experts
-from shardplan.tensor.global_tensor import GlobalTensor
 
 _MODULE = "transformers.integrations.moe"
 _ACTIVATIONS = {

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardplan.core.checks import check_count, check_names
-from shardplan.core.errors import ShardplanError
+from shardplan.checks import check_count, check_names
+from shardplan.errors import ShardplanError
 from shardplan.kernels.number_count.op import number_count
 from shardplan.moe.experts import ACTIVATIONS, experts
 from shardplan.moe.routing import prune_gate_by_capacity, random_routing

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from shardplan.core.errors import ShardplanError
+from shardplan.errors import ShardplanError
 from shardplan.kernels.number_count.op import check_ids, number_count
 
 
@@ -21,7 +21,7 @@ def check_counts(name: str, counts: Tensor) -> None:
         )
 
 
-def slots(ids: Tensor, experts: int) -> Tensor:
+def expert_slots(ids: Tensor, experts: int) -> Tensor:
     """The flat ids, with `experts` for each that is dropped."""
     flat = ids.reshape(-1).long()
     return torch.where((flat >= 0) & (flat < experts), flat, experts)
@@ -47,7 +47,7 @@ def assign_pos(ids: Tensor, cum_count: Tensor) -> Tensor:
             f"cum_count[{at}] is {given[at]}, but {actual[at]} ids are for experts 0 to {at}. "
             f"Pass number_count(ids, {experts}).cumsum(0)."
         )
-    return by_slot(slots(ids, experts), experts)[: actual[-1]].to(cum_count.dtype)
+    return by_slot(expert_slots(ids, experts), experts)[: actual[-1]].to(cum_count.dtype)
 
 
 def limit_by_capacity(expert_count: Tensor, capacity: Tensor, n_worker: int) -> Tensor:
@@ -68,7 +68,7 @@ def prune_gate_by_capacity(ids: Tensor, expert_count: Tensor) -> Tensor:
     check_ids("ids", ids)
     check_counts("expert_count", expert_count)
     experts = len(expert_count)
-    slot = slots(ids, experts)
+    slot = expert_slots(ids, experts)
     order, counts = by_slot(slot, experts), number_count(slot, experts + 1)
     place = torch.zeros_like(order).scatter(0, order, torch.arange(order.shape[0], device=ids.device))
     ends = counts.cumsum(0) - counts + torch.cat([expert_count.minimum(counts[:-1]), counts.new_zeros(1)])

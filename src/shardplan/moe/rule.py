@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from shardplan.core.rule import LocalSizes, Rule, TensorSpec
+from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
 from shardplan.moe.experts import EXPERTS, EXPERTS_BACKWARD, backward, forward
 from shardplan.ops.registry import rule
 from shardplan.ops.samples import integers, sample

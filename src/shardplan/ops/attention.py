@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule, TensorSpec
+from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard, zero_results
-from shardplan.ops.notation import Named, Outputs, call_with, pattern, tensor_names
+from shardplan.ops.notation import Named, Outputs, call_with, pattern, tensor_argument_names
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import Sample, sample
 
@@ -30,7 +30,7 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
         or named.get("return_debug_mask")
     ):
         return None
-    names, backward = tensor_names(op), "out" in named
+    names, backward = tensor_argument_names(op), "out" in named
     # A causal mask depends on where a query stands, and the CUDA kernels pad the queries' dim of their logsumexp.
     q = "q" if op in (CPU, CPU_BACKWARD) and not named["is_causal"] else "_"
     per_query, per_key = ["b", "(h r)", q, "_"], ["b", "h", "_", "_"]

@@ -4,34 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
+import optree
 import torch
 from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
-from shardplan.core.graph import Call
-from shardplan.core.rule import TensorSpec
+from shardplan.ir.graph import Call
+from shardplan.layout.rule import TensorSpec
 from shardplan.ops.registry import as_sequence, aten
 
 
 def tensors_in(items: Iterable[Any]) -> Iterator[Tensor]:
     """The tensors among an op's arguments or results, in order."""
-    for item in items:
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, list | tuple):
-            yield from tensors_in(item)
+    return (item for item in optree.tree_leaves(cast(Any, tuple(items))) if isinstance(item, Tensor))
 
 
 def mapped(function: Callable[[Any], Any], item: Any) -> Any:
-    """An op's argument or result, with `function` applied to everything in it but the lists, tuples and dicts."""
-    if isinstance(item, dict):
-        return {name: mapped(function, each) for name, each in item.items()}
-    if isinstance(item, list | tuple):
-        return (list if isinstance(item, list) else tuple)(mapped(function, each) for each in item)
-    return function(item)
+    """An op's argument or result, with `function` applied to all that its lists, tuples and dicts hold.
+
+    A dict is visited in the order of its sorted keys.
+    """
+    return optree.tree_map(function, item, none_is_leaf=True)
 
 
 def call_of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Call:

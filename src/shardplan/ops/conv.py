@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import LocalSizes, Rule, TensorSpec
+from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
 from shardplan.ops.kernel import Shard, zero_results
 from shardplan.ops.notation import Named, Outputs, call_with
 from shardplan.ops.registry import aten, rule

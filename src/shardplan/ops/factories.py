@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule
+from shardplan.layout.rule import Rule
 from shardplan.ops.notation import Named, call_with
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import sample

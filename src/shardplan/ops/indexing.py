@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule, TensorSpec
+from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard
-from shardplan.ops.notation import Named, dims, pattern, replaced, tensor_names, words
+from shardplan.ops.notation import Named, dims, pattern, replaced, tensor_argument_names, words
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import integers, sample
 
@@ -122,7 +122,7 @@ _SCATTER = ((3, 4, 5), 1, integers((3, 1, 2), 4))
 @rule(aten.scatter.value, samples=[sample(*_SCATTER, 2.0)])
 @rule(aten.scatter_reduce.two, samples=[sample(*_SCATTER, (3, 1, 2), "amax")])
 def scatter(x: TensorSpec, dim: int, *, op: Op, named: Named) -> Rule | None:
-    specs = [named[name] for name in tensor_names(op)]
+    specs = [named[name] for name in tensor_argument_names(op)]
     names = _shared_dims(dim, specs)
     return Rule(pattern([names] * len(specs), [names]), split=words(names)) if names else None
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from shardplan._torch import schema
-from shardplan.core.graph import Call, specs_in
-from shardplan.core.mesh import Coordinate, Mesh
-from shardplan.core.rule import TensorSpec
-from shardplan.core.sbp import S
-from shardplan.core.shards import Range, grid_of, local_shape
-from shardplan.core.signatures import BoundRule, Signature, Split
-from shardplan.ops.calls import may_draw
+from shardplan.ir.graph import Call, specs_in
+from shardplan.layout.mesh import Coordinate, Mesh
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.sbp import S
+from shardplan.layout.shards import Range, grid_of, local_shape
+from shardplan.layout.signatures import BoundRule, Signature, Split
+from shardplan.ops.calls import mapped, may_draw
 from shardplan.ops.pointwise import is_pointwise
-from shardplan.ops.registry import faster_forms, slots
+from shardplan.ops.registry import kernel_overrides, tensor_arguments
 
 
 class Peers(Protocol):
@@ -130,6 +130,11 @@ def runs_the_op(bound: BoundRule, signature: Signature) -> bool:
     return bound.rule.local is None or not (splits or bound.rule.kind == "view")
 
 
+def implementation(op: schema.Op) -> Callable[..., Any]:
+    """What a rank calls to run the op itself."""
+    return kernel_overrides.get(op) or schema.entry_point(op)
+
+
 def kernel(
     call: Call, bound: BoundRule, signature: Signature, shard: Shard, device: torch.device
 ) -> Callable[..., Any]:
@@ -137,13 +142,13 @@ def kernel(
     if shard.has_nothing_to_do():
         return lambda *_: zero_results(call.outputs, shard, device)
     if runs_the_op(bound, signature):
-        return with_arguments(faster_forms.get(call.op) or schema.entry_point(call.op), call)
+        return with_arguments(implementation(call.op), call)
     local = bound.rule.local
     assert local is not None
-    given = [item for _, item in slots(call.op, schema.named_arguments(call.op, call.args, call.kwargs))]
+    given = [item for _, item in tensor_arguments(call.op, schema.named_arguments(call.op, call.args, call.kwargs))]
     if all(isinstance(item, TensorSpec) for item in given):
         return lambda *tensors: local(shard, *tensors)
-    return lambda *tensors: local(shard, *fill(given, iter(tensors)))
+    return lambda *tensors: local(shard, *with_tensors(given, iter(tensors)))
 
 
 def may_overwrite(call: Call) -> bool:
@@ -190,18 +195,13 @@ def with_arguments(function: Callable[..., Any], call: Call) -> Callable[..., An
 
     def run(*tensors: Tensor) -> Any:
         supply = iter(tensors)
-        return function(*fill(args, supply), **dict(zip(kwargs, fill(kwargs.values(), supply), strict=True)))
+        return function(
+            *with_tensors(args, supply), **dict(zip(kwargs, with_tensors(kwargs.values(), supply), strict=True))
+        )
 
     return run
 
 
-def fill(items: Any, tensors: Iterator[Any]) -> list[Any]:
+def with_tensors(items: Any, tensors: Iterator[Any]) -> list[Any]:
     """`items` with the next tensor in place of each spec."""
-    return [
-        next(tensors)
-        if isinstance(item, TensorSpec)
-        else fill(item, tensors)
-        if isinstance(item, list | tuple)
-        else item
-        for item in items
-    ]
+    return mapped(lambda item: next(tensors) if isinstance(item, TensorSpec) else item, list(items))

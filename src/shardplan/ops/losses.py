@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule, TensorSpec
+from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.indexing import own_indices
 from shardplan.ops.kernel import Shard
-from shardplan.ops.notation import Named, call_with, pattern, tensor_names
+from shardplan.ops.notation import Named, call_with, pattern, tensor_argument_names
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import Maker, Sample, fractions, sample
 
@@ -102,7 +102,7 @@ def nll_loss_backward(grad: TensorSpec, x: TensorSpec, *, op: Op, reduction: int
 
 
 def entrywise_loss(*, op: Op, named: Named, reduction: int) -> Rule | None:
-    names, backward = tensor_names(op), "grad_output" in named
+    names, backward = tensor_argument_names(op), "grad_output" in named
     shape = named["self"].shape
     if not math.prod(shape) or torch.broadcast_shapes(*(named[name].shape for name in names if named[name])) != shape:
         return None

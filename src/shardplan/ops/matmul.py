@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shardplan.core.rule import LocalSizes, Rule, TensorSpec
+from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
 from shardplan.ops.notation import words
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import sample

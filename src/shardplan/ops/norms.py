@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule, TensorSpec
+from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard
-from shardplan.ops.notation import Named, Outputs, call_with, dims, pattern, tensor_names, words
+from shardplan.ops.notation import Named, Outputs, call_with, dims, pattern, tensor_argument_names, words
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import fractions, sample
 
@@ -26,7 +26,7 @@ _X, _C, _ROWS, _ALL = (3, 4, 5), (4,), (3, 4, 1), [True] * 3
 def row_norm(*, op: Op, named: Named, outputs: Outputs, normalized_shape: Sequence[int]) -> Rule:
     row = ["_"] * len(normalized_shape)
     rows = [*dims(named["input"].ndim - len(row)), *row]
-    inputs = [row if name in ("weight", "bias") else rows for name in tensor_names(op)]
+    inputs = [row if name in ("weight", "bias") else rows for name in tensor_argument_names(op)]
     if "grad_out" in named:
         return Rule(pattern(inputs, [rows] + [row] * (len(outputs) - 1)), summed=words(rows))
     return Rule(pattern(inputs, [rows] * len(outputs)), split=words(rows))
@@ -88,7 +88,7 @@ def batch_norm(x: TensorSpec, *, op: Op, named: Named, outputs: Outputs, momentu
 
     training = named.get("training", False)
     return Rule(
-        pattern(_batch_entries(x, [named[name] for name in tensor_names(op)]), _batch_entries(x, outputs)),
+        pattern(_batch_entries(x, [named[name] for name in tensor_argument_names(op)]), _batch_entries(x, outputs)),
         split="c" if training else "n c",
         exchanged="n" if training else "",
         exchange=lambda local: 3 * local.c,
@@ -142,7 +142,7 @@ def batch_norm_backward(
         return [spec and result.to(spec.dtype) for result, spec in zip(results, outputs, strict=True)]
 
     return Rule(
-        pattern(_batch_entries(x, [named[name] for name in tensor_names(op)]), _batch_entries(x, outputs)),
+        pattern(_batch_entries(x, [named[name] for name in tensor_argument_names(op)]), _batch_entries(x, outputs)),
         split="c",
         summed="" if train else "n",
         exchanged="n" if train else "",

@@ -7,8 +7,8 @@ from typing import Any
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
-from shardplan.core.rule import TensorSpec
-from shardplan.ops.registry import faster_forms
+from shardplan.layout.rule import TensorSpec
+from shardplan.ops.registry import kernel_overrides
 
 
 def dims(ndim: int, whole: Collection[int] = (), prefix: str = "d") -> list[str]:
@@ -30,15 +30,17 @@ def pattern(inputs: Iterable[Iterable[str]], outputs: Iterable[Iterable[str]]) -
     return ", ".join(map(words, inputs)) + " -> " + ", ".join(map(words, outputs))
 
 
-def tensor_names(op: Op) -> list[str]:
+def tensor_argument_names(op: Op) -> list[str]:
     """The names of the arguments that a pattern has entries for."""
     return [argument.name for argument in schema.arguments(op) if argument.holds_tensors]
 
 
 def call_with(op: Op, named: Mapping[str, Any], tensors: Sequence[Any], **changes: Any) -> Any:
     """Run `op` on `tensors`, with the other arguments from `named`, but for `changes`."""
-    args, kwargs = schema.call_form(op, {**named, **dict(zip(tensor_names(op), tensors, strict=True)), **changes})
-    return faster_forms.get(op, op)(*args, **kwargs)
+    args, kwargs = schema.call_form(
+        op, {**named, **dict(zip(tensor_argument_names(op), tensors, strict=True)), **changes}
+    )
+    return kernel_overrides.get(op, op)(*args, **kwargs)
 
 
 Outputs = Sequence[Any]

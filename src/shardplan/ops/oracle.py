@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.schema import Op
-from shardplan.core.errors import ShardplanError
-from shardplan.core.graph import Call
-from shardplan.core.mesh import Mesh
-from shardplan.core.sbp import Layout, P, S, layout_text
-from shardplan.core.shards import Shape
-from shardplan.core.signatures import BoundRule, Choice, Signature, Split
+from shardplan.errors import ShardplanError
+from shardplan.ir.graph import Call
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.sbp import Layout, P, S, layout_text
+from shardplan.layout.shards import Shape
+from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
 from shardplan.ops.calls import call_of, tensors_in
 from shardplan.ops.kernel import Shard, kernel
 from shardplan.ops.registry import as_sequence, aten, bind, entry_for, pure_overloads
@@ -69,7 +69,7 @@ def _check_sample(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
 
 
 def _cases(bound: BoundRule) -> Iterator[tuple[Mesh, Signature]]:
-    plain: list[Choice] = [*bound.splits, *bound.linear]
+    plain: list[Choice] = [*bound.splits, *bound.declared_linear]
     cases = [(Mesh(n), (choice,)) for choice in plain for n in (2, 3)]
     for split in bound.splits:
         size = bound.sizes[split.factor]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.core.graph import Call
-from shardplan.core.rule import Rule
-from shardplan.core.sbp import parse_layout
-from shardplan.core.signatures import Signature
+from shardplan.ir.graph import Call
+from shardplan.layout.rule import Rule
+from shardplan.layout.sbp import parse_layout
+from shardplan.layout.signatures import Signature
 from shardplan.ops.registry import rule
 from shardplan.ops.samples import sample
 

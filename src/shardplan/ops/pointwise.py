@@ -9,8 +9,8 @@ import torch
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule, TensorSpec
-from shardplan.ops.notation import Named, Outputs, pattern, tensor_names
+from shardplan.layout.rule import Rule, TensorSpec
+from shardplan.ops.notation import Named, Outputs, pattern, tensor_argument_names
 from shardplan.ops.registry import aten, entry_for, rule
 from shardplan.ops.samples import booleans, fractions, sample
 
@@ -25,7 +25,7 @@ _LINEAR_IN: dict[str, list[set[str | int]]] = {
 
 @rule(torch.Tag.pointwise)
 def pointwise(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
-    tensors = [named[name] for name in tensor_names(op)]
+    tensors = [named[name] for name in tensor_argument_names(op)]
     shapes = [tensor.shape for tensor in tensors if isinstance(tensor, TensorSpec)]
     if not all(spec and spec.shape == np.broadcast_shapes(*shapes) for spec in outputs):
         return None

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule
+from shardplan.layout.rule import Rule
 from shardplan.ops.kernel import Shard
-from shardplan.ops.notation import Named, Outputs, call_with, pattern, tensor_names
+from shardplan.ops.notation import Named, Outputs, call_with, pattern, tensor_argument_names
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import integers, sample
 
@@ -35,7 +35,7 @@ def pool(*, op: Op, named: Named, outputs: Outputs) -> Rule:
     window = math.prod(kernel) if len(kernel) == space else kernel[0] ** space
     entry = ["..."] + ["_"] * space
     return Rule(
-        pattern([entry] * len(tensor_names(op)), [entry] * len(outputs)),
+        pattern([entry] * len(tensor_argument_names(op)), [entry] * len(outputs)),
         split="...",
         linear_in=[{0}] if "avg" in name else [],
         work=lambda local: window * (local.inputs if backward else local.outputs)[0],

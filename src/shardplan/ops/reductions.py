@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule, TensorSpec
+from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard
-from shardplan.ops.notation import Named, Outputs, call_with, dims, pattern, tensor_names, words
+from shardplan.ops.notation import Named, Outputs, call_with, dims, pattern, tensor_argument_names, words
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import booleans, integers, sample
 
@@ -138,7 +138,7 @@ def along(*, op: Op, named: Named, outputs: Outputs) -> Rule:
     names = dims(ndim, whole)
     linear = op.overloadpacket in (aten.cumsum, aten.flip, aten.roll, aten.tril, aten.triu)
     return Rule(
-        pattern([names] * len(tensor_names(op)), [names] * len(outputs)),
+        pattern([names] * len(tensor_argument_names(op)), [names] * len(outputs)),
         split=words(names),
         linear_in=[{0}] if linear else [],
     )

@@ -11,18 +11,18 @@ import torch
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
-from shardplan.core.errors import ShardplanError
-from shardplan.core.graph import Call, specs_in
-from shardplan.core.pattern import fit
-from shardplan.core.rule import Rule, TensorSpec
-from shardplan.core.signatures import BoundRule, Linear, unsplit
+from shardplan.errors import ShardplanError
+from shardplan.ir.graph import Call, specs_in
+from shardplan.layout.pattern import fit
+from shardplan.layout.rule import Rule, TensorSpec
+from shardplan.layout.signatures import BoundRule, Linear, unsplit
 from shardplan.ops.samples import Sample
 
 aten = torch.ops.aten
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Rule | None])
 
 
-class Entry(NamedTuple):
+class RuleEntry(NamedTuple):
     function: Callable[..., Rule | None]
     parameters: tuple[str, ...]
     """The function's names for the op's positional arguments, as far as it gives them."""
@@ -30,15 +30,15 @@ class Entry(NamedTuple):
     samples: Sequence[Sample]
 
 
-entries: dict[Op, Entry] = {}
-by_tag: dict[Any, Entry] = {}
+entries: dict[Op, RuleEntry] = {}
+by_tag: dict[Any, RuleEntry] = {}
 """Rules for every pure op that carries a tag, unless the op has its own."""
-faster_forms: dict[Op, Callable[..., Any]] = {}
+kernel_overrides: dict[Op, Callable[..., Any]] = {}
 """What a rank runs in place of some ops, with the same arguments and results."""
 prepared_operands: dict[Op, tuple[int, Callable[..., Any]]] = {}
 """A position among an op's tensors, and a function from that tensor to a view. A step calls it once a value."""
-on_change: list[Callable[[], None]] = []
-"""Clears the caches that hold what was derived from rules."""
+version = 0
+"""Changes with every new rule. It is part of the key of whatever is derived from rules and kept."""
 
 
 def rule(*ops: Any, samples: Sequence[Sample] = ()) -> Callable[[RuleFunction], RuleFunction]:
@@ -52,7 +52,7 @@ def rule(*ops: Any, samples: Sequence[Sample] = ()) -> Callable[[RuleFunction], 
 
     def register(function: RuleFunction) -> RuleFunction:
         parameters = inspect.signature(function).parameters.values()
-        entry = Entry(
+        entry = RuleEntry(
             function,
             tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
             frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY),
@@ -63,8 +63,9 @@ def rule(*ops: Any, samples: Sequence[Sample] = ()) -> Callable[[RuleFunction], 
                 by_tag[op] = entry
             else:
                 entries.update(dict.fromkeys(pure_overloads(op), entry))
-        for clear in on_change:
-            clear()
+        global version
+        version += 1
+        bind.cache_clear()
         return function
 
     return register
@@ -81,7 +82,7 @@ def pure_overloads(op: Any) -> list[Op]:
     return found
 
 
-def entry_for(op: Op) -> Entry | None:
+def entry_for(op: Op) -> RuleEntry | None:
     if op in entries or schema.is_mutable(op):
         return entries.get(op)
     return next((entry for tag, entry in by_tag.items() if tag in op.tags), None)
@@ -92,7 +93,7 @@ def as_sequence(item: Any) -> Sequence[Any]:
     return item if isinstance(item, list | tuple) else (item,)
 
 
-def slots(op: Op, named: Mapping[str, Any]) -> list[tuple[int, Any]]:
+def tensor_arguments(op: Op, named: Mapping[str, Any]) -> list[tuple[int, Any]]:
     """What a pattern's entries stand for: each tensor argument's position, and its value: maybe None or a number."""
     return [
         (position, item)
@@ -106,7 +107,7 @@ def slots(op: Op, named: Mapping[str, Any]) -> list[tuple[int, Any]]:
 def bind(call: Call) -> BoundRule:
     """The rule for `call`, fitted to its shapes. An op without one gets a rule that splits nothing."""
     named = schema.named_arguments(call.op, call.args, call.kwargs)
-    entry, given = entry_for(call.op), slots(call.op, named)
+    entry, given = entry_for(call.op), tensor_arguments(call.op, named)
     inputs, outputs = list(specs_in(named.values())), [spec for spec in call.outputs if spec is not None]
     declared = None
     if entry is not None:
@@ -131,11 +132,8 @@ def bind(call: Call) -> BoundRule:
     return BoundRule(declared, fitted, inputs, outputs, sums, addends)
 
 
-on_change.append(bind.cache_clear)
-
-
 def _operands(
-    names: Collection[str | int], entry: Entry, given: list[tuple[int, Any]], op: Op
+    names: Collection[str | int], entry: RuleEntry, given: list[tuple[int, Any]], op: Op
 ) -> tuple[int, ...] | None:
     """The operands that `names` stand for, or None if one of them is a number, which can't be P."""
     for name in names:

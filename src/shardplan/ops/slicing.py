@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule, TensorSpec
+from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard
 from shardplan.ops.notation import Named, Outputs, Specs, call_with, dims, pattern, replaced, words
 from shardplan.ops.registry import aten, rule

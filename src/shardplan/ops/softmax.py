@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from shardplan.core.rule import LocalSizes, Rule, TensorSpec
+from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
 from shardplan.ops.kernel import Shard
 from shardplan.ops.notation import Outputs, dims, pattern, replaced, words
 from shardplan.ops.registry import aten, rule

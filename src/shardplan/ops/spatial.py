@@ -8,9 +8,9 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule
+from shardplan.layout.rule import Rule
 from shardplan.ops.kernel import Shard
-from shardplan.ops.notation import Named, call_with, pattern, tensor_names
+from shardplan.ops.notation import Named, call_with, pattern, tensor_argument_names
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import sample
 
@@ -21,7 +21,7 @@ def spatial(*, op: Op, named: Named) -> Rule:
     def local(shard: Shard, *tensors: Tensor) -> Any:
         return call_with(op, named, tensors, input_size=shard.shapes[0])
 
-    return Rule(pattern([entry] * len(tensor_names(op)), [entry]), split="...", linear_in=[{0}], local=local)
+    return Rule(pattern([entry] * len(tensor_argument_names(op)), [entry]), split="...", linear_in=[{0}], local=local)
 
 
 for _n, _smooth in ((1, ["linear"]), (2, ["bilinear", "bicubic"]), (3, ["trilinear"])):

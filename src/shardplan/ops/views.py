@@ -6,8 +6,8 @@ import itertools
 import math
 import operator
 
-from shardplan.core.rule import Rule, TensorSpec
-from shardplan.core.shards import Shape
+from shardplan.layout.rule import Rule, TensorSpec
+from shardplan.layout.shards import Shape
 from shardplan.ops.notation import Outputs, dims, pattern, replaced, words
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import sample

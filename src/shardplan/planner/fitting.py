@@ -10,20 +10,20 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from shardplan.core.collection import without_collection
-from shardplan.core.graph import Graph
-from shardplan.core.names import modules_around
-from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout
+from shardplan.host.gc_pause import gc_paused
+from shardplan.ir.graph import Graph
+from shardplan.ir.names import modules_around
+from shardplan.ir.plan import PlanSpec
+from shardplan.layout.sbp import Layout
+from shardplan.planner.forecast import Draft
 from shardplan.planner.memory import sizer
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.search import Search
 from shardplan.planner.sites import sites_of
-from shardplan.planner.summary import Draft
-from shardplan.program.phases import Phases, Run
+from shardplan.program.phases import ModuleRun, Phases, Reason, split_phases
 
 _PRICES = (0.03, 0.2, 1.0, 5.0, 30.0, 1e4)
 """In step times for all of the memory, both of the fastest plan."""
@@ -31,84 +31,83 @@ _REFINEMENTS = 2
 _CLOSE = 1.02
 
 
-@without_collection()
-def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], memory_limit: int | None) -> Plan:
+@gc_paused()
+def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], memory_limit: int | None) -> PlanSpec:
     """If no plan fits the limit, this is the smallest that was found."""
     sites, limit = sites_of(graph), memory_limit or math.inf
     search = Search(graph, sites, pricing, pinned)
-    tried: dict[object, Plan] = {}
+    tried: dict[object, PlanSpec] = {}
 
     least_time = math.inf  # Of the plan without a limit.
 
-    def at(price: float, passing: bool = False) -> Plan:
+    def at(price: float, price_transients: bool = False) -> PlanSpec:
         nonlocal least_time
-        answer = search.run(price, passing)
+        answer = search.run(price, price_transients)
         if (key := tuple(s.choices for s in answer.signatures)) not in tried:
             draft = Draft(graph, sites, answer, pricing)
             plan, phases = draft.finish()
-            least_time = min(least_time, plan.step_time)
-            found = plan if plan.peak_memory <= limit else _within(draft, plan, phases, limit)
+            least_time = min(least_time, plan.forecast.step_time)
+            found = plan if plan.forecast.peak_memory <= limit else _within(draft, plan, phases, limit)
             tried[key] = dataclasses.replace(found, memory_limit=memory_limit)
         return tried[key]
 
     def rank(price: float) -> tuple[float, float]:
-        return max(plans[price].peak_memory, limit), plans[price].step_time
+        return max(plans[price].forecast.peak_memory, limit), plans[price].forecast.step_time
 
-    def is_good_enough(plan: Plan) -> bool:
-        return plan.peak_memory <= limit and plan.step_time <= _CLOSE * least_time
+    def is_good_enough(plan: PlanSpec) -> bool:
+        return plan.forecast.peak_memory <= limit and plan.forecast.step_time <= _CLOSE * least_time
 
     plans = {0.0: at(0.0)}
-    unit = (least_time or 1e-6) / max(plans[0.0].peak_memory, 1)
+    unit = (least_time or 1e-6) / max(plans[0.0].forecast.peak_memory, 1)
     for price in _PRICES:
         best, last = plans[min(plans, key=rank)], plans[max(plans)]
-        fits_outright = last.peak_memory <= limit and not last.recomputed and not last.regathered
+        fits_outright = last.forecast.peak_memory <= limit and not last.recomputed and not last.regathered
         if (
             is_good_enough(best)
             or fits_outright
-            or (best.peak_memory <= limit and last.step_time > _CLOSE * best.step_time)
+            or (best.forecast.peak_memory <= limit and last.forecast.step_time > _CLOSE * best.forecast.step_time)
         ):
             break
         plans[price] = at(price * unit)
     for _ in range(_REFINEMENTS):  # A slightly lower price than the best one's may do as well, and be faster.
         high = min(plans, key=rank)
-        if high and plans[high].peak_memory <= limit and not is_good_enough(plans[high]):
+        if high and plans[high].forecast.peak_memory <= limit and not is_good_enough(plans[high]):
             middle = math.sqrt(high * (max(each for each in plans if each < high) or high / 25))
             plans[middle] = at(middle * unit)
-    if plans[min(plans, key=rank)].peak_memory > limit:  # The peak may be one of weights and gradients under way.
-        plans[math.inf] = at(_PRICES[-1] * unit, passing=True)
+    if (
+        plans[min(plans, key=rank)].forecast.peak_memory > limit
+    ):  # The peak may be one of weights and gradients under way.
+        plans[math.inf] = at(_PRICES[-1] * unit, price_transients=True)
     return plans[min(plans, key=rank)]
 
 
-def _within(draft: Draft, plan: Plan, phases: Phases, limit: float) -> Plan:
+def _within(draft: Draft, plan: PlanSpec, phases: Phases, limit: float) -> PlanSpec:
     """A plan that is too large, with as little dropped as makes it fit, or else with whatever makes it smallest."""
     savings, plans = _savings(draft, phases), [plan]
-    taken: list[str | Run] = []
-    while savings and plan.peak_memory > limit:
+    taken: list[Reason] = []
+    while savings and plan.forecast.peak_memory > limit:
         # At least half as many again each time, as a saving may miss the peak.
-        excess, least = plan.peak_memory - limit, len(taken) * 3 // 2 * (len(plans) > 2)
+        excess, least = plan.forecast.peak_memory - limit, len(taken) * 3 // 2 * (len(plans) > 2)
         while savings and (excess > 0 or len(taken) < least):
             taken.append((saving := savings.pop())[0])
             excess -= saving[1]
         order = {name: index for index, name in enumerate(plan.layouts)}
         regathered = sorted((each for each in taken if isinstance(each, str)), key=order.__getitem__)
         plans.append(plan := draft.finish(regathered, [each for each in taken if isinstance(each, tuple)])[0])
-    return min(plans, key=lambda each: each.peak_memory)
+    return min(plans, key=lambda each: each.forecast.peak_memory)
 
 
-def _savings(draft: Draft, phases: Phases) -> list[tuple[str | Run, int]]:
+def _savings(draft: Draft, phases: Phases) -> list[tuple[Reason, int]]:
     """What could be dropped, and the bytes that this frees, with the least time a byte last."""
-    everything = Phases(draft.graph, draft.lowering, list(draft.graph.parameters), _runs(draft.graph))
-    size, freed, seconds = (
-        sizer(draft.graph, draft.lowering, draft.plan),
-        Counter[str | Run](),
-        dict[str | Run, float](),
-    )
-    for memory in dict.fromkeys(phases.owner.get(each, each) for each in phases.saved):
+    graph, size = draft.step.graph, sizer(draft.step)
+    everything = split_phases(draft.step, list(graph.parameters), _runs(graph))
+    freed, seconds = Counter[Reason](), defaultdict[Reason, float](float)
+    for memory in dict.fromkeys(map(phases.forward.owner, phases.saved)):
         if memory in everything.dropped and memory not in phases.inputs:
             freed[everything.dropped[memory]] += size(memory)
-    for each in everything.backward.unscheduled:
-        if each.forward and (reason := everything.dropped.get(each.outputs[0])):
-            seconds[reason] = seconds.get(reason, 0.0) + sum(draft.seconds[each])
+    for each in everything.backward.instructions:
+        if each.origin.forward and (reason := everything.dropped.get(each.outputs[0])):
+            seconds[reason] += sum(cost.compute + cost.communication for cost in draft.costs(each))
     # Of equal ones the earliest goes first: the backward reaches it when the least else is held.
     position = {reason: index for index, reason in enumerate(dict.fromkeys(everything.dropped.values()))}
     return sorted(
@@ -116,7 +115,7 @@ def _savings(draft: Draft, phases: Phases) -> list[tuple[str | Run, int]]:
     )
 
 
-def _runs(graph: Graph) -> list[Run]:
+def _runs(graph: Graph) -> list[ModuleRun]:
     """Each numbered block, or else each child of the model. Of n that are single layers, √n at a time."""
     modules = dict.fromkeys(node.module for _, node in graph.live_nodes() if node.module and not node.backward)
     blocks: dict[str, list[str]] = {}
@@ -132,5 +131,5 @@ def _runs(graph: Graph) -> list[Run]:
     outer = {each for name in blocks for each in modules_around(name)}
     layers = [name for name, inside in blocks.items() if inside == [name] and name not in outer]
     step = max(2, math.isqrt(len(layers)))
-    runs: list[Run] = [(name,) for name, inside in blocks.items() if inside != [name] and name not in outer]
+    runs: list[ModuleRun] = [(name,) for name, inside in blocks.items() if inside != [name] and name not in outer]
     return runs + [tuple(layers[first : first + step]) for first in range(0, len(layers), step)]

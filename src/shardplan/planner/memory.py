@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from shardplan.core.graph import Graph
-from shardplan.core.optimizers import OPTIMIZERS
-from shardplan.core.plan import Plan
-from shardplan.core.shards import local_shape
-from shardplan.program.lowering import Instruction, Lowering, Register
+from shardplan.ir.optimizer_costs import OPTIMIZERS
+from shardplan.ir.plan import PlanSpec
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.shards import local_shape
+from shardplan.ops.registry import bind
+from shardplan.program.instructions import Compute, InPlace, Instruction, Program, Register, Start, Wait
+from shardplan.program.liveness import lifetimes
+from shardplan.program.lowering import LoweredStep
 from shardplan.program.phases import Phases
-from shardplan.program.program import Program
+from shardplan.program.schedule import staging_bytes
 
 _POINTS = 120
 _HOST_BYTES_AN_OP = 16 << 10
@@ -29,35 +32,53 @@ class Memory(NamedTuple):
     curve: dict[str, tuple[int, ...]]
 
 
-def sizer(graph: Graph, lowering: Lowering, plan: Plan) -> Callable[[Any], int]:
-    """A function from a register to its bytes."""
+class _Span(NamedTuple):
+    """A block of memory, from its first instruction to its last."""
 
-    def size(register: Any) -> int:
-        if not isinstance(register[0], int) or len(register) > 2:
+    register: Register | None
+    first: int
+    last: int
+    size: int
+
+
+def sizer(step: LoweredStep) -> Callable[[Register], int]:
+    """A function from a register to its bytes, with what it keeps allocated beside its own."""
+    kept = {each.outputs[-1]: _hidden_bytes(each, step.mesh)[1] for each in step.instructions}
+
+    def size(register: Register) -> int:
+        if register.role:
             return 0
-        spec = graph.values[register[0]]
-        return math.prod(local_shape(spec.shape, register[1], plan.mesh)) * spec.dtype.itemsize + lowering.kept.get(
-            register, 0
-        )
+        spec = step.graph.values[register.value]
+        entries = math.prod(local_shape(spec.shape, register.layout, step.mesh))
+        return entries * spec.dtype.itemsize + kept.get(register, 0)
 
     return size
 
 
-def _spans(program: Program, size: Callable[[Any], int]) -> list[tuple[Register, int, int, int]]:
-    """For each block of memory that the program allocates: its register, its first and last instruction, its bytes."""
-    spans = []
-    landing = {each.inputs[0]: each for each in program.instructions if each.inputs and each.lands}
+def _hidden_bytes(instruction: Instruction, mesh: Mesh) -> tuple[int, int]:
+    action = instruction.effect
+    return bind(action.call).hidden_bytes(action.signature, mesh) if isinstance(action, Compute) else (0, 0)
+
+
+def _spans(program: Program, size: Callable[[Register], int], mesh: Mesh) -> list[_Span]:
+    """Of all that the program allocates."""
+    spans, ends = [], lifetimes(program)
+    results = {each.inputs[0]: each.outputs for each in program.instructions if isinstance(each.action, Wait)}
     for time, each in enumerate(program.instructions):
-        for register in () if each.view else each.outputs:
-            held = sum(map(size, landing[register].outputs)) + each.scratch if register in landing else size(register)
+        if isinstance(each.effect, Start):  # It allocates the results that its wait hands over.
+            (handle,) = each.outputs
+            held = sum(map(size, results[handle])) + staging_bytes(each.effect, mesh)
+            spans.append(_Span(handle, time, ends[handle], held))
+        elif not each.is_view:
             # What takes over another's memory is counted from when the other is not.
-            spans.append((register, time + (each.lands or time in program.overwrites), program.freed[register], held))
-        if each.scratch and not each.lingers:
-            spans.append((None, time, time, each.scratch))
+            first = time + 1 if isinstance(each.action, Wait | InPlace) else time
+            spans += [_Span(register, first, ends[register], size(register)) for register in each.outputs]
+        if scratch := _hidden_bytes(each, mesh)[0]:
+            spans.append(_Span(None, time, time, scratch))
     return spans
 
 
-def _curve(spans: list[tuple[Register, int, int, int]], length: int) -> list[int]:
+def _curve(spans: Sequence[_Span], length: int) -> list[int]:
     changes = [0] * (length + 2)
     for _, first, last, size in spans:
         changes[first] += size
@@ -65,22 +86,22 @@ def _curve(spans: list[tuple[Register, int, int, int]], length: int) -> list[int
     return list(accumulate(changes[:-1]))
 
 
-def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> Memory:
+def forecast_memory(step: LoweredStep, phases: Phases, forward: Program, backward: Program, plan: PlanSpec) -> Memory:
     """For a step that starts without gradients, and holds on to the model's outputs until it ends."""
-    size, cost, owner = sizer(graph, lowering, plan), OPTIMIZERS[plan.optimizer], phases.owner
-    parameters = {value: size(lowering.inputs[value]) for value in graph.parameters.values()}
+    graph, size, cost = step.graph, sizer(step), OPTIMIZERS[plan.optimizer]
+    parameters = {value: size(step.inputs[value]) for value in graph.parameters.values()}
     trained = [each for value, each in parameters.items() if value in graph.gradients]
-    outputs = {owner.get(each, each) for each in lowering.outputs} - phases.inputs
-    given = sum(size(lowering.inputs[value]) for value in (*graph.arguments, *graph.constants))
+    outputs = set(map(forward.owner, step.outputs)) - phases.inputs
+    given = sum(size(step.inputs[value]) for value in (*graph.arguments, *graph.constants))
     residuals = sum(parameters[value] for name, value in graph.parameters.items() if name in plan.compressed)
     fixed = {"optimizer state": cost.states * sum(trained) + residuals, "parameters": sum(parameters.values())}
 
-    backward, end = phases.backward, len(phases.backward.instructions)
-    until = dict.fromkeys(outputs, end) | dict.fromkeys(lowering.tangents.values(), end)
+    end, ends = len(backward.instructions), lifetimes(backward)
+    until = dict.fromkeys(outputs, end) | dict.fromkeys(step.tangents.values(), end)
     for register in phases.saved:
-        if (memory := owner.get(register, register)) not in phases.inputs:
-            until[memory] = max(until.get(memory, 0), backward.freed[register])
-    spans = [*_spans(backward, size), *((each, 0, last, size(each)) for each, last in until.items())]
+        if (memory := forward.owner(register)) not in phases.inputs:
+            until[memory] = max(until.get(memory, 0), ends[register])
+    spans = [*_spans(backward, size, step.mesh), *(_Span(each, 0, last, size(each)) for each, last in until.items())]
     # On CPU an optimizer takes one parameter at a time, and on a GPU all at once.
     temporaries = (
         cost.temporaries * max(trained, default=0)
@@ -88,7 +109,7 @@ def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> M
         else sum(trained) * bool(cost.temporaries)
     )
     curves = {
-        "forward": _curve(_spans(phases.forward, size), len(phases.forward.instructions)),
+        "forward": _curve(_spans(forward, size, step.mesh), len(forward.instructions)),
         "backward": _curve(spans, end),
         "optimizer": [sum(trained) + sum(map(size, outputs)) + temporaries],
     }
@@ -97,9 +118,9 @@ def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> M
     time = curves[phase].index(most)
     gradients, at = sum(trained) * (phase == "optimizer"), "the optimizer's step"
     if phase != "optimizer":
-        at = _moment(phase, (phases.forward if phase == "forward" else backward).instructions[: time + 1])
+        at = _moment(phase, (forward if phase == "forward" else backward).instructions[: time + 1])
     if phase == "backward":
-        results = {backward.owner.get(each, each) for each in lowering.gradients.values()}
+        results = set(map(backward.owner, backward.outputs))
         gradients = sum(held for each, first, _, held in spans if each in results and first <= time)
     parts = {**fixed, "gradients": gradients, "activations and temporaries": most - gradients + given}
     if (reserved := plan.machine.reserved_memory) and plan.machine.device == "cpu":
@@ -111,8 +132,10 @@ def memory_of(graph: Graph, lowering: Lowering, phases: Phases, plan: Plan) -> M
     return Memory(base + most, at, _largest_first(parts), {name: _thinned(x, base) for name, x in curves.items()})
 
 
-def _moment(phase: str, instructions: list[Instruction]) -> str:
-    return f"the {phase} of " + next((each.module for each in reversed(instructions) if each.module), "the model")
+def _moment(phase: str, instructions: Sequence[Instruction]) -> str:
+    return f"the {phase} of " + next(
+        (each.origin.module for each in reversed(instructions) if each.origin.module), "the model"
+    )
 
 
 def _largest_first(parts: Mapping[str, int]) -> dict[str, int]:

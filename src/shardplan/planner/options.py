@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
-from shardplan.core.config import Strategy
-from shardplan.core.graph import Graph
-from shardplan.core.sbp import B, Layout, P, S
-from shardplan.core.signatures import Choice, Split
+from shardplan.ir.config import Strategy
+from shardplan.ir.graph import Graph
+from shardplan.layout.sbp import B, Layout, P, S
+from shardplan.layout.signatures import Choice, Split
 from shardplan.planner.sites import Role, Site
 
 _MOST_SPLITS = 12

@@ -6,12 +6,12 @@ import difflib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from shardplan.core.config import Config
-from shardplan.core.errors import ShardplanError
-from shardplan.core.mesh import Mesh
-from shardplan.core.names import modules_around
-from shardplan.core.sbp import Layout, P, S
-from shardplan.core.shards import Shape, check_layout
+from shardplan.errors import ShardplanError
+from shardplan.ir.config import Config
+from shardplan.ir.names import modules_around
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.sbp import Layout, P, S
+from shardplan.layout.shards import Shape, check_layout
 from shardplan.ops.registry import as_sequence
 
 

@@ -6,8 +6,8 @@ the cast, as under DDP. Adding them before it would send half the bytes, and rou
 
 from __future__ import annotations
 
-from shardplan.core.graph import Graph
-from shardplan.core.sbp import Layout, P
+from shardplan.ir.graph import Graph
+from shardplan.layout.sbp import Layout, P
 from shardplan.ops.registry import bind, widens_exactly
 
 

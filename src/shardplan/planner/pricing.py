@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
-from shardplan.core.compression import INDEX_BYTES, Compression, goes_dense
-from shardplan.core.config import Config
-from shardplan.core.machine import Machine
-from shardplan.core.mesh import Mesh
-from shardplan.core.optimizers import FUSED_ITEMSIZES, OPTIMIZERS
-from shardplan.core.routes import Step, route
-from shardplan.core.rule import TensorSpec
-from shardplan.core.sbp import Layout
-from shardplan.core.shards import local_shape
-from shardplan.core.signatures import Compressed, Signature
+from shardplan.ir.compression import INDEX_BYTES, Compression, goes_dense
+from shardplan.ir.config import Config
+from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES, OPTIMIZERS
+from shardplan.layout.machine import MachineSpec
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.routes import RouteStep, route
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.sbp import Layout
+from shardplan.layout.shards import local_shape
+from shardplan.layout.signatures import Compressed, Signature
 from shardplan.planner.sites import Role, Site
 
 _COMPRESS_PASSES = 6
@@ -29,7 +29,7 @@ def compressed_axes(signature: Signature) -> tuple[int, ...]:
 
 
 class Pricing:
-    def __init__(self, mesh: Mesh, machine: Machine, config: Config, fresh_bytes: int | None) -> None:
+    def __init__(self, mesh: Mesh, machine: MachineSpec, config: Config, fresh_bytes: int | None) -> None:
         """A tensor of `fresh_bytes` or more gets memory that is fresh from the system. With None, all is reused."""
         self.mesh, self.machine, self.config, self._fresh_bytes = mesh, machine, config, fresh_bytes or math.inf
         self._allocation_bandwidth = (fresh_bytes and machine.allocation_bandwidth) or math.inf
@@ -95,13 +95,13 @@ class Pricing:
         wait = latency if self.config.wait_time is None else self.config.wait_time
         return self._transfer_cost + (0.0 if hidden else wait)
 
-    def step(self, step: Step, aside: bool) -> float:
-        """`aside` is for a step off the critical path, such as a gradient's, which travels while ops run."""
+    def step(self, step: RouteStep, overlapped: bool) -> float:
+        """`overlapped` is for a step off the critical path, such as a gradient's, which travels while ops run."""
         if not step.kind.communicates:
             return step.time
-        hidden = aside and self.config.overlap
+        hidden = overlapped and self.config.overlap
         return self._fixed(step.latency, hidden) + (step.time - step.latency) * (1 - hidden * self.machine.hidden_share)
 
-    def conversion(self, spec: TensorSpec, source: Layout, target: Layout, aside: bool) -> float:
+    def conversion(self, spec: TensorSpec, source: Layout, target: Layout, overlapped: bool) -> float:
         steps = route(spec.shape, spec.dtype.itemsize, source, target, self.mesh, self.machine).steps
-        return sum((self.step(each, aside) for each in steps), 0.0)
+        return sum((self.step(each, overlapped) for each in steps), 0.0)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.core.config import Config
-from shardplan.core.graph import Graph
-from shardplan.core.mesh import Mesh
-from shardplan.core.sbp import Layout, S, summed_on
-from shardplan.core.signatures import Choice, Compressed, Signature, Split
+from shardplan.ir.config import Config
+from shardplan.ir.graph import Graph
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.sbp import Layout, S, summed_on
+from shardplan.layout.signatures import Choice, Compressed, Signature, Split
 from shardplan.planner.options import options_for, weights
 from shardplan.planner.precision import adds_terms, awaiting_cast
 from shardplan.planner.pricing import Pricing, compressed_axes
@@ -93,12 +93,12 @@ class Search:
         self._conversion = cache(pricing.conversion)
         self._start: list[Signature] | None = None
 
-    def run(self, byte_price: float, passing: bool = False) -> Answer:
+    def run(self, byte_price: float, price_transients: bool = False) -> Answer:
         """`byte_price` is what a byte that is held at the end of the forward counts as, in seconds.
 
-        With `passing`, so do bytes that are held only for a while: of converted weights, and of their gradients.
+        With `price_transients`, so do converted weights and their gradients, which are held only for a while.
         """
-        mesh, cheapest = self._mesh, partial(self._solve, byte_price=byte_price, passing=passing)
+        mesh, cheapest = self._mesh, partial(self._solve, byte_price=byte_price, price_transients=price_transients)
         axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
 
         def on(chosen: Sequence[int], options: Sequence[Choice], rest: Sequence[Choice]) -> list[Sequence[Choice]]:
@@ -140,7 +140,7 @@ class Search:
         return is_new * sum(size for size, value in zip(sizes, site.gives, strict=True) if value in site.saved)
 
     def _solve(
-        self, candidates: Sequence[Sequence[Signature]], byte_price: float, passing: bool
+        self, candidates: Sequence[Sequence[Signature]], byte_price: float, price_transients: bool
     ) -> tuple[list[Signature], float, float]:
         candidates = [self._pins[number] or each for number, each in enumerate(candidates)]
         costs = []
@@ -153,13 +153,13 @@ class Search:
         flows = []
         for flow, count in self._flows.items():
             source, at = flow.source
-            spec, aside = self._sites[source].bound.outputs[at], flow.final or flow.weight
+            spec, overlapped = self._sites[source].bound.outputs[at], flow.final or flow.weight
             rows: dict[Layout, int] = {}
             columns: dict[Layout, int] = {}
             given = End(source, _numbered([s.outputs[at] for s in candidates[source]], rows))
             taken = [End(use, _numbered([s.inputs[i] for s in candidates[use]], columns)) for use, i in flow.uses]
-            price = np.array([[self._conversion(spec, a, b, aside) for b in columns] for a in rows])
-            if passing and aside:
+            price = np.array([[self._conversion(spec, a, b, overlapped) for b in columns] for a in rows])
+            if price_transients and overlapped:
                 larger = [[max(self._pricing.bytes(spec, each) for each in (a, b)) for b in columns] for a in rows]
                 price += byte_price * np.array(larger) * (price > 0)
             elif byte_price and flow.saved:  # A converted copy is kept too; or if of a weight, may be made again.

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
 
-from shardplan.core.graph import Graph, Node
-from shardplan.core.pattern import fit
-from shardplan.core.rule import Rule, TensorSpec
-from shardplan.core.sbp import reduced
-from shardplan.core.signatures import BoundRule, Signature, unsplit
+from shardplan.ir.graph import Graph, Node
+from shardplan.layout.pattern import fit
+from shardplan.layout.rule import Rule, TensorSpec
+from shardplan.layout.sbp import without_partial
+from shardplan.layout.signatures import BoundRule, Signature, unsplit
 from shardplan.ops.pins import pinned_signature
 from shardplan.ops.registry import bind
 
@@ -60,7 +60,7 @@ def sites_of(graph: Graph) -> list[Site]:
     for value in (*graph.arguments, *graph.constants):
         takes = (graph.gradients[value],) if value in graph.gradients else ()
         bound, layout = unsplit([graph.values[value]] * len(takes), [graph.values[value]]), graph.layouts.get(value)
-        pin = layout and Signature((None,) * len(layout), (reduced(layout),) * len(takes), (layout,))
+        pin = layout and Signature((None,) * len(layout), (without_partial(layout),) * len(takes), (layout,))
         family = graph.values[value], len(takes)
         sites.append(Site(Role.INPUT, value, bound, takes, (value,), "", "", family, pin=pin or None))
     ops = _op_sites(graph)

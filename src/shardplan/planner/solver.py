@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.core.errors import ShardplanError
+from shardplan.errors import ShardplanError
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -41,7 +41,7 @@ class Flow(NamedTuple):
     price: Floats
 
 
-class _Program:
+class _Matrix:
     """Collects a sparse matrix, block by block."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ def solve(costs: Sequence[Floats], flows: Sequence[Flow]) -> tuple[list[int], fl
     """The cheapest candidate of each node, and a lower bound on the cost. Costs should be microseconds, not seconds."""
     if all(len(each) == 1 for each in costs):
         return (picks := [0] * len(costs)), total_cost(costs, flows, picks)
-    program = _Program()
+    program = _Matrix()
     x = [program.columns(each) for each in costs]
     for columns in x:
         program.put(program.rows(1, 1, 1), columns, 1)
@@ -101,7 +101,7 @@ def solve(costs: Sequence[Floats], flows: Sequence[Flow]) -> tuple[list[int], fl
     return [int(values[columns].argmax()) for columns in x], bound
 
 
-def _run_highs(program: _Program, x: Sequence[Integers]) -> tuple[Floats, float]:
+def _run_highs(program: _Matrix, x: Sequence[Integers]) -> tuple[Floats, float]:
     import highspy
 
     rows, columns, entries = map(np.concatenate, zip(*program.entries, strict=True))

@@ -1,1 +1,1 @@
-"""From a placed graph to instructions, their schedule and their liveness. Nothing here runs them."""
+"""From a graph and its signatures to programs, by passes from program to program. Nothing here runs them."""

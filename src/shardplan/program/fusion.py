@@ -1,27 +1,39 @@
 """`compile=True`: each run of memory-bound ops between matmuls and collectives becomes one of Inductor's functions.
 
+    b = mul(a, a)
+    c = add(b, 1)    →    c = fused[mul, add](a)
+
 Runs are small, and those of repeated blocks are equal, so the time to compile does not grow with the layers.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from functools import cache, partial
 
-from shardplan.program.actions import Fused
-from shardplan.program.lowering import Instruction, Register, needed_for
+import torch
+
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.shards import local_shape
+from shardplan.layout.signatures import BoundRule, Split
+from shardplan.ops.kernel import is_memory_bound
+from shardplan.ops.registry import bind
+from shardplan.program.instructions import Action, Compute, Fused, Instruction, Program, Register, needed_for
 
 
-def fused(instructions: Sequence[Instruction], outputs: Collection[Register]) -> list[Instruction]:
-    """Instructions that give the same `outputs`. Views stay outside a run too, so that aliases are still known."""
-    last_use = {register: time for time, each in enumerate(instructions) for register in each.inputs}
-    last_use.update(dict.fromkeys(outputs, len(instructions)))
+def fuse(program: Program, mesh: Mesh, device_type: str) -> Program:
+    """Views stay outside a run too, so that aliases are still known."""
+    last_use = {register: time for time, each in enumerate(program.instructions) for register in each.inputs}
+    last_use.update(dict.fromkeys(program.outputs, len(program.instructions)))
+    kind_of = cache(partial(_kind, mesh=mesh, device_type=device_type))
     result: list[Instruction] = []
     end = 0
-    for run in _runs(instructions):
+    for kind, group in itertools.groupby(program.instructions, lambda each: kind_of(each.action)):
+        run = list(group)
         end += len(run)
-        ops = [each for each in run if not each.view]
-        if run[0].fusion is None or len(ops) < 2:
+        ops = [each for each in run if not each.is_view]
+        if kind is None or len(ops) < 2:
             result += run
             continue
         wanted = [register for each in run for register in each.outputs if last_use.get(register, -1) >= end]
@@ -32,12 +44,33 @@ def fused(instructions: Sequence[Instruction], outputs: Collection[Register]) ->
         made = {register for each in body for register in each.outputs}
         takes = list(dict.fromkeys(register for each in body for register in each.inputs if register not in made))
         result += [Instruction(_function(body, takes, gives), tuple(takes), tuple(gives)), *views]
-    return result
+    return Program(tuple(result), program.outputs)
 
 
-def _runs(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
-    for _, run in itertools.groupby(instructions, lambda each: each.fusion):
-        yield list(run)
+def _kind(action: Action, mesh: Mesh, device_type: str) -> Hashable | None:
+    """Equal for neighbours that may be fused, and None for an action that may not.
+
+    Replicas must get the same bits, so their work is never fused with what differs in shape between them.
+    """
+    if not isinstance(action, Compute) or action.draw is not None:
+        return None
+    bound, signature = bind(action.call), action.signature
+    if not is_memory_bound(action.call, bound) or bound.exchange_axes(signature):
+        return None
+    if device_type == "cpu" and _builds_a_mask(bound):
+        return None
+    last, layouts = mesh.coordinate(mesh.size - 1), (*signature.inputs, *signature.outputs)
+    shards = [(spec.shape, layout, mesh) for spec, layout in zip(bound.tensors, layouts, strict=True)]
+    if not all(all(local_shape(*each, last)) for each in shards):
+        return None
+    even = all(local_shape(*each) == local_shape(*each, last) for each in shards)
+    return () if even else tuple(isinstance(choice, Split) for choice in signature.choices)
+
+
+def _builds_a_mask(bound: BoundRule) -> bool:
+    """Inductor's C++ stores booleans several times as slowly as torch's own kernels."""
+    exact = not any(spec.dtype.is_floating_point for spec in bound.inputs)
+    return exact and bound.rule.kind != "view" and any(spec.dtype == torch.bool for spec in bound.outputs)
 
 
 def _function(body: Sequence[Instruction], takes: Sequence[Register], gives: Sequence[Register]) -> Fused:

@@ -2,86 +2,102 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-from shardplan.core.graph import Graph
-from shardplan.program.lowering import KEYS, Instruction, Lowering, Register, needed_for
-from shardplan.program.program import Program, owners
+from shardplan.program.instructions import KEYS, Instruction, Program, Register, needed_for
+from shardplan.program.lowering import LoweredStep
 
-Run = tuple[str, ...]
+ModuleRun = tuple[str, ...]
 """Modules that are recomputed together."""
+Reason = str | ModuleRun
+"""Why a register is not kept for the backward: a parameter that is gathered again, or a run that is recomputed."""
 
 
+@dataclass(frozen=True)
 class Phases:
-    def __init__(
-        self, graph: Graph, lowering: Lowering, regathered: Collection[str], recomputed: Sequence[Run]
-    ) -> None:
-        self.inputs = {*lowering.inputs.values(), KEYS}
-        self.results = [*lowering.outputs, *lowering.checks]
-        self.instructions = needed_for(lowering.instructions, self.results, self.inputs)
-        """Of the forward."""
-        self.owner = owners(self.instructions)
-        self.dropped: dict[Register, str | Run] = self._copies(graph, lowering, regathered)
-        """The registers that are not kept for the backward, with the parameter or the run that is the reason."""
-        self.dropped = self._checkpointed() | self._recomputed(recomputed) | self.dropped
-        kept = {register for each in self.instructions for register in each.outputs if register not in self.dropped}
-        self.backward = backward_program(lowering, self.inputs | kept)
-        self.saved = [register for register in self.backward.inputs if register in kept]
-        self.forward = Program(self.instructions, [*self.results, *self.saved], lowering.compiled)
-
-    def _copies(self, graph: Graph, lowering: Lowering, names: Collection[str]) -> dict[Register, str | Run]:
-        """What is computed from one of these parameters alone."""
-        found: dict[Register, str | Run] = {
-            lowering.inputs[graph.parameters[n]]: n for n in names if n in graph.parameters
-        }
-        for each in self.instructions if found else ():
-            if len(sources := {found.get(register) for register in each.inputs}) == 1 and (name := sources.pop()):
-                found.update(dict.fromkeys(each.outputs, name))
-        return found
-
-    def _checkpointed(self) -> dict[Register, str | Run]:
-        return self._inside(lambda each: None if each.region is None else (f"checkpoint {each.region}",))
-
-    def _recomputed(self, runs: Sequence[Run]) -> dict[Register, str | Run]:
-        run_of: dict[str, Run | None] = {"": None} | {name: run for run in runs for name in run}
-
-        def around(module: str) -> Run | None:
-            if module not in run_of:
-                run_of[module] = around(module.rpartition(".")[0])
-            return run_of[module]
-
-        return self._inside(lambda each: around(each.module))
-
-    def _inside(self, run_of: Callable[[Instruction], Run | None]) -> dict[Register, str | Run]:
-        """What is computed in a run, and used nowhere else in the forward."""
-        if not any(map(run_of, self.instructions)):
-            return {}
-        made_in = {register: run_of(each) for each in self.instructions for register in each.outputs}
-        uses = [(register, run_of(each)) for each in self.instructions if not each.view for register in each.inputs]
-        memory = self.owner.get
-        leaving = {
-            memory(r, r) for r, run in (*uses, *((r, None) for r in self.results)) if made_in.get(memory(r, r)) != run
-        }
-        return {r: run for r in made_in if memory(r, r) not in leaving and (run := made_in.get(memory(r, r)))}
+    forward: Program
+    """Its outputs are the step's, then the checks, then `saved`."""
+    backward: Program
+    inputs: frozenset[Register]
+    """The step's, which both have."""
+    saved: tuple[Register, ...]
+    dropped: Mapping[Register, Reason]
 
 
-def backward_program(lowering: Lowering, at_hand: Collection[Register]) -> Program:
+def split_phases(step: LoweredStep, regathered: Collection[str] = (), recomputed: Sequence[ModuleRun] = ()) -> Phases:
+    inputs, results = frozenset([*step.inputs.values(), KEYS]), (*step.outputs, *step.checks)
+    forward = Program(needed_for(step.instructions, results, inputs), results)
+    dropped = _inside(forward, _checkpoint_of) | _inside(forward, _run_of(recomputed))
+    dropped |= _copies(step, forward, regathered)
+    kept = {register for each in forward.instructions for register in each.outputs if register not in dropped}
+    backward = backward_program(step, inputs | kept)
+    saved = tuple(register for register in backward.inputs if register in kept)
+    return Phases(Program(forward.instructions, (*results, *saved)), backward, inputs, saved, dropped)
+
+
+def backward_program(step: LoweredStep, at_hand: Collection[Register]) -> Program:
     """Whatever it needs of the forward and is not at hand is computed again, as late as can be."""
-    needed = needed_for(lowering.instructions, lowering.gradients.values(), {*at_hand, *lowering.tangents.values()})
+    gradients = tuple(step.gradients.values())
+    needed = needed_for(step.instructions, gradients, {*at_hand, *step.tangents.values()})
     position = {each: index for index, each in enumerate(needed)}
-    waiting = {register: each for each in needed if each.forward for register in each.outputs}
+    waiting = {register: each for each in needed if each.origin.forward for register in each.outputs}
     ordered: list[Instruction] = []
 
     def bring(registers: Collection[Register]) -> None:
         missing, found = list(registers), set()
         while missing:
-            if (each := waiting.pop(missing.pop(), None)) and each in position and each not in found:
+            each = waiting.pop(missing.pop(), None)
+            if each and each in position and each not in found:
                 found.add(each)
                 missing += each.inputs
         ordered.extend(sorted(found, key=position.pop))
 
-    for each in [each for each in needed if not each.forward]:
-        bring(each.inputs)
-        ordered.append(each)
-    bring(list(lowering.gradients.values()))
-    return Program(ordered, list(lowering.gradients.values()), lowering.compiled)
+    for each in needed:
+        if not each.origin.forward:
+            bring(each.inputs)
+            ordered.append(each)
+    bring(gradients)
+    return Program(tuple(ordered), gradients)
+
+
+def _copies(step: LoweredStep, forward: Program, names: Collection[str]) -> dict[Register, Reason]:
+    """What is computed from one of these parameters alone."""
+    parameters = step.graph.parameters
+    found: dict[Register, Reason] = {step.inputs[parameters[name]]: name for name in names if name in parameters}
+    if not found:
+        return found
+    for each in forward.instructions:
+        sources = {found.get(register) for register in each.inputs}
+        if len(sources) == 1 and (name := sources.pop()):
+            found.update(dict.fromkeys(each.outputs, name))
+    return found
+
+
+def _checkpoint_of(instruction: Instruction) -> ModuleRun | None:
+    region = instruction.origin.region
+    return None if region is None else (f"checkpoint {region}",)
+
+
+def _run_of(runs: Sequence[ModuleRun]) -> Callable[[Instruction], ModuleRun | None]:
+    known: dict[str, ModuleRun | None] = {"": None} | {name: run for run in runs for name in run}
+
+    def around(module: str) -> ModuleRun | None:
+        if module not in known:
+            known[module] = around(module.rpartition(".")[0])
+        return known[module]
+
+    return lambda instruction: around(instruction.origin.module)
+
+
+def _inside(forward: Program, run_of: Callable[[Instruction], ModuleRun | None]) -> dict[Register, Reason]:
+    """What is computed in a run, and used nowhere else in the forward."""
+    if not any(map(run_of, forward.instructions)):
+        return {}
+    owner = forward.owner
+    made_in = {register: run_of(each) for each in forward.instructions for register in each.outputs}
+    uses = [(register, run_of(each)) for each in forward.instructions if not each.is_view for register in each.inputs]
+    uses += [(register, None) for register in forward.outputs]
+    leaving = {owner(register) for register, run in uses if made_in.get(owner(register)) != run}
+    runs = {register: made_in.get(owner(register)) for register in made_in if owner(register) not in leaving}
+    return {register: run for register, run in runs.items() if run}

@@ -9,19 +9,19 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
-from shardplan.core.graph import Call, Graph
-from shardplan.core.mesh import Mesh
-from shardplan.core.plan import Plan
-from shardplan.core.routes import route
-from shardplan.core.rule import TensorSpec
-from shardplan.core.sbp import Layout, S
-from shardplan.core.shards import Shape, effective, refine
-from shardplan.core.signatures import BoundRule, Choice, Signature, Split
+from shardplan.ir.graph import Call, Graph
+from shardplan.layout.machine import MachineSpec
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.routes import route
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.sbp import Layout, S
+from shardplan.layout.shards import Shape, normalized, refine
+from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
 from shardplan.ops.pins import pinned_signature
 from shardplan.ops.registry import bind
-from shardplan.program.actions import Action, Compute, Convert, Fused, Overwrite, Start
+from shardplan.program.instructions import Action, Compute, Convert, Fused, InPlace, Start
 
 
 class CantResize(Exception):
@@ -31,8 +31,8 @@ class CantResize(Exception):
 class Resizing:
     """From what a graph and its programs have to what stands in its place. A new one changes nothing."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._mesh, self._machine = plan.mesh, plan.machine
+    def __init__(self, mesh: Mesh, machine: MachineSpec) -> None:
+        self._mesh, self._machine = mesh, machine
         self._calls: dict[Call, Call] = {}
         self._specs: dict[TensorSpec, TensorSpec] = {}
         self._strides: dict[tuple[Shape, Shape], Shape] = {}
@@ -42,9 +42,9 @@ class Resizing:
         self._converts: dict[Convert, Convert] = {}
 
     def copy(self) -> Resizing:
-        twin = copy.copy(self)
-        vars(twin).update({name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)})
-        return twin
+        other = copy.copy(self)
+        vars(other).update({name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)})
+        return other
 
     def add_graphs(self, old: Graph, new: Graph) -> None:
         """Let `new` stand in for `old`, which has the same ops and wiring."""
@@ -75,7 +75,7 @@ class Resizing:
                 self._place(*left.pop(0), patient=False)
             waiting = left
         for spec, old, new in inputs:
-            self._layouts.setdefault(self._key(spec, old), effective(self.spec(spec).shape, new, self._mesh))
+            self._layouts.setdefault(self._key(spec, old), normalized(self.spec(spec).shape, new, self._mesh))
         for each in simple:
             if isinstance(each, Convert) and each not in self._converts:
                 self._converts[each] = self._convert(each)
@@ -93,7 +93,7 @@ class Resizing:
         new = self._layouts.get(self._key(spec, old), old)
         if refine(self.spec(spec).shape, new) is None:
             raise CantResize
-        return old if new == effective(spec.shape, old, self._mesh) and self.spec(spec) == spec else new
+        return old if new == normalized(spec.shape, old, self._mesh) and self.spec(spec) == spec else new
 
     def signature(self, call: Call, old: Signature) -> Signature:
         return self._signatures.get((call, old), old)
@@ -102,20 +102,20 @@ class Resizing:
         if not self._calls:
             return old
         match old:
-            case Compute(call, signature, orders, draw):
-                return Compute(self._calls[call], self._signatures[call, signature], orders, draw)
+            case Compute(call, signature, is_view, orders, draw):
+                return Compute(self._calls[call], self._signatures[call, signature], is_view, orders, draw)
             case Convert():
                 return self._converts[old]
             case Start(converts):
                 return Start(tuple(self._converts[each] for each in converts))
-            case Overwrite(action, through_view):
-                return Overwrite(self.action(action), through_view)
+            case InPlace(action, through_view):
+                return InPlace(cast(Compute | Start, self.action(action)), through_view)
             case Fused(steps, gives):
                 return Fused(tuple((self.action(action), *rest) for action, *rest in steps), gives)  # type: ignore[misc]
         return old
 
     def _key(self, spec: TensorSpec, layout: Layout) -> tuple[TensorSpec, Layout]:
-        return spec, effective(spec.shape, layout, self._mesh)
+        return spec, normalized(spec.shape, layout, self._mesh)
 
     def _place(self, call: Call, old: Signature, patient: bool) -> bool:
         new_call = self._calls[call]
@@ -134,7 +134,7 @@ class Resizing:
                 raise CantResize
         for key, layout in zip(keys, (*new.inputs, *new.outputs), strict=True):
             if self._layouts.get(key) != layout:
-                _put(self._layouts, key, effective(self.spec(key[0]).shape, layout, self._mesh))
+                _put(self._layouts, key, normalized(self.spec(key[0]).shape, layout, self._mesh))
         self._signatures[call, old] = new
         return True
 
@@ -144,11 +144,11 @@ class Resizing:
         if spec == old.spec and (source, target) == ends:
             return old
         for before, after in zip(ends, (source, target), strict=True):
-            _put(self._layouts, self._key(old.spec, before), effective(spec.shape, after, self._mesh))
+            _put(self._layouts, self._key(old.spec, before), normalized(spec.shape, after, self._mesh))
         steps = route(spec.shape, spec.dtype.itemsize, source, target, self._mesh, self._machine).steps
         if [(step.kind, step.axis) for step in steps] != [(old.step.kind, old.step.axis)]:
             raise CantResize
-        return Convert(spec, old.order, steps[0])
+        return Convert(spec, old.order, steps[0], old.overlapped)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -156,7 +156,7 @@ def _ends(call: Call, signature: Signature, mesh: Mesh) -> tuple[list[tuple[Tens
     """How an op's operands and results lie, and whether it is a view."""
     bound = bind(call)
     pairs = zip(bound.tensors, (*signature.inputs, *signature.outputs), strict=True)
-    return [(spec, effective(spec.shape, layout, mesh)) for spec, layout in pairs], bound.rule.kind == "view"
+    return [(spec, normalized(spec.shape, layout, mesh)) for spec, layout in pairs], bound.rule.kind == "view"
 
 
 def _put(table: dict[Any, Any], old: Any, new: Any) -> None:
@@ -186,7 +186,7 @@ def _simple_actions(actions: Iterable[Action]) -> Iterator[Action]:
         match action:
             case Start(converts):
                 yield from converts
-            case Overwrite(inner, _):
+            case InPlace(inner, _):
                 yield from _simple_actions([inner])
             case Fused(steps, _):
                 yield from _simple_actions(each for each, _, _ in steps)

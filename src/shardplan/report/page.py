@@ -8,22 +8,22 @@ from typing import Any
 
 import jinja2
 
-from shardplan.core import plan_text
-from shardplan.core.plan import Plan
-from shardplan.core.sbp import Layout, S, layout_text
-from shardplan.core.shards import Shape
-from shardplan.core.units import size_text, time_text
+from shardplan.ir import plan_text
+from shardplan.ir.plan import PlanSpec
+from shardplan.layout.sbp import Layout, S, layout_text
+from shardplan.layout.shards import Shape
+from shardplan.units import size_text, time_text
 
 _MOST_STRIPES = 12
 _MOST_MODULES = 14
 _PHASE_WIDTHS = {"forward": 0.36, "backward": 0.52, "optimizer": 0.12}
 
 
-def page(plan: Plan) -> str:
+def page(plan: PlanSpec) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"size": size_text, "time": time_text}
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    strategies = {"this plan": (plan.step_time, plan.peak_memory), **plan.comparison()}
+    strategies = {"this plan": (plan.forecast.step_time, plan.forecast.peak_memory), **plan.forecast.fixed_strategies}
     scaled = [each for name, each in strategies.items() if name != "replicate"]  # Which would dwarf the others.
     groups = plan_text.folded((name, (plan.shapes[name], layout)) for name, layout in plan.layouts.items())
     return template.render(
@@ -43,24 +43,24 @@ def page(plan: Plan) -> str:
     )
 
 
-def _times(plan: Plan) -> list[tuple[str, float, float]]:
+def _times(plan: PlanSpec) -> list[tuple[str, float, float]]:
     """The modules that take longest, with their seconds of compute and of communication."""
     rows: list[Any] = [
-        (name or "the model itself", *map(sum, zip(*(plan.module_times[each] for each in names), strict=True)))
-        for name, _, names in plan_text.folded((name, None) for name in plan.module_times)
+        (name or "the model itself", *map(sum, zip(*(plan.forecast.module_times[each] for each in names), strict=True)))
+        for name, _, names in plan_text.folded((name, None) for name in plan.forecast.module_times)
     ]
-    rows = sorted([*rows, ("the optimizer", plan.optimizer_time, 0.0)], key=lambda row: -row[1] - row[2])
+    rows = sorted([*rows, ("the optimizer", plan.forecast.optimizer_time, 0.0)], key=lambda row: -row[1] - row[2])
     if rest := rows[_MOST_MODULES:]:
         rows[_MOST_MODULES:] = [("all others", sum(row[1] for row in rest), sum(row[2] for row in rest))]
     return rows
 
 
-def _memory(plan: Plan) -> dict[str, Any]:
+def _memory(plan: PlanSpec) -> dict[str, Any]:
     """Positions are percentages of the chart. A limit that is far above the peak is left off it."""
-    limit = plan.memory_limit if plan.memory_limit and plan.memory_limit < 4 * plan.peak_memory else 0
-    top, start, phases = 1.15 * max(limit, plan.peak_memory, 1), 0.0, []
+    limit = plan.memory_limit if plan.memory_limit and plan.memory_limit < 4 * plan.forecast.peak_memory else 0
+    top, start, phases = 1.15 * max(limit, plan.forecast.peak_memory, 1), 0.0, []
     for name, share in _PHASE_WIDTHS.items():
-        if curve := plan.memory_curve.get(name):
+        if curve := plan.forecast.memory_curve.get(name):
             edges = [start + 100 * share * i / len(curve) for i in range(len(curve) + 1)]
             steps = [
                 (x, 100 - 100 * size / top)

@@ -7,21 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
+from cachetools import FIFOCache
 from torch import Tensor
 
 from shardplan._torch.bindings import is_unwatched
-from shardplan.comm.buffers import FRESH_FROM_THE_SYSTEM, new_buffer
-from shardplan.core.errors import ShardplanError
-from shardplan.core.shards import Shape
-from shardplan.core.strides import memory_order
+from shardplan.errors import ShardplanError
+from shardplan.host.memory import FRESH_FROM_THE_SYSTEM, new_buffer
 from shardplan.kernels.argmax.problem import INFINITY_BITS, Problem, problem_of
 from shardplan.kernels.library import define, runs_triton
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import memory_order
 
 DTYPES = (*INFINITY_BITS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FEWEST_ENTRIES = 1 << 12
 """For a smaller tensor, torch is done before a kernel of ours has started."""
-_MOST_PREPARED = 1 << 10
-prepared: dict[tuple[Any, ...], Callable[[Tensor], Tensor]] = {}
+prepared: FIFOCache[tuple[Any, ...], Callable[[Tensor], Tensor]] = FIFOCache(1 << 10)
 
 
 def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -78,8 +78,6 @@ def _run(name: str, x: Tensor, dim: int | None = None, keepdim: bool = False, dt
     key = name, x.shape, x.stride(), x.dtype, x.device, dim, keepdim, dtype, torch.get_num_threads()
     if (run := prepared.get(key)) is None:
         _check(name, x, dim, dtype)
-        if len(prepared) >= _MOST_PREPARED:
-            prepared.clear()
         run = prepared[key] = _prepare(name, x, dim, bool(keepdim), dtype)
     return run(x)
 

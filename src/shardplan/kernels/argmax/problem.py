@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardplan.core.shards import Shape
-from shardplan.core.strides import dense_strides, merged_dims
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import dense_strides, merged_dims
 
 INFINITY_BITS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
 

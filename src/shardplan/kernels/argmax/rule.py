@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.schema import Op
-from shardplan.core.rule import Rule, TensorSpec
 from shardplan.kernels.argmax.op import DTYPES, TUNED
+from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard
 from shardplan.ops.notation import Named, Outputs, dims
 from shardplan.ops.reductions import Reduction

@@ -12,22 +12,22 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.bindings import is_unwatched
-from shardplan.comm.buffers import return_library_pages
-from shardplan.kernels.processor import replaces_products
-from shardplan.ops.registry import aten, faster_forms
+from shardplan.host.memory import return_library_pages
+from shardplan.host.processor import replaces_products
+from shardplan.ops.registry import aten, kernel_overrides
 
 LEAST = 4, 4, 48, 1 << 21
 """Of m, k and n, and of the multiplications in all. Under these, torch is as fast."""
 
 
 @cache
-def pays() -> bool:
+def enabled() -> bool:
     return replaces_products() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def compile_products() -> None:
     """Ahead of the steps, so that none has LLVM's code in resident memory beside its tensors."""
-    if pays():
+    if enabled():
         from shardplan.kernels.matmul.cpu import multiply
 
         for turned in itertools.product((False, True), repeat=2):
@@ -41,9 +41,9 @@ def _is_plain(x: Tensor) -> bool:
     )
 
 
-def suits(a: Tensor, b: Tensor, ndim: int = 2, out: Tensor | None = None) -> bool:
+def supports(a: Tensor, b: Tensor, ndim: int = 2, out: Tensor | None = None) -> bool:
     """Whether `product` is right and faster for these. No timing decides, so replicas and reruns get equal bits."""
-    if not (pays() and a.ndim == ndim == b.ndim) or (out is not None and out.stride(-1) != 1):
+    if not (enabled() and a.ndim == ndim == b.ndim) or (out is not None and out.stride(-1) != 1):
         return False
     (*batch, m, k), (*other, depth, n) = a.shape, b.shape
     large = m >= LEAST[0] and k >= LEAST[1] and n >= LEAST[2] and a.numel() * n >= LEAST[3]
@@ -59,15 +59,15 @@ def product(a: Tensor, b: Tensor, addend: Tensor | None = None, out: Tensor | No
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """`a @ b`, by the faster kernel."""
-    return product(a, b, out=out) if suits(a, b, 3 if a.ndim == 3 else 2, out) else torch.matmul(a, b, out=out)
+    return product(a, b, out=out) if supports(a, b, 3 if a.ndim == 3 else 2, out) else torch.matmul(a, b, out=out)
 
 
 def _plain(op: Any, ndim: int, a: Tensor, b: Tensor) -> Tensor:
-    return product(a, b) if suits(a, b, ndim) else op(a, b)
+    return product(a, b) if supports(a, b, ndim) else op(a, b)
 
 
 def _biased(op: Any, ndim: int, bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
-    if suits(a, b, ndim) and _is_plain(bias) and all(scale == 1 for scale in scales.values()):
+    if supports(a, b, ndim) and _is_plain(bias) and all(scale == 1 for scale in scales.values()):
         if (addend := bias.expand(*a.shape[:-1], b.shape[-1])).stride(-1) == 1:
             return product(a, b, addend)
     return op(bias, a, b, **scales)
@@ -82,5 +82,5 @@ FORMS = {
         (aten.baddbmm, _biased, 3),
     )
 }
-if pays():
-    faster_forms.update(FORMS)
+if enabled():
+    kernel_overrides.update(FORMS)

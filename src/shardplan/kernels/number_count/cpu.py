@@ -40,20 +40,18 @@ def count(code: Code, dtype: torch.dtype, tables: int, paired: bool) -> None:
 
     def count_block(ids: Array, length: Value) -> None:
         """A core reads faster from several places at once."""
-        starts = [
-            ids + (length * stream + at) for stream in range(_STREAMS) for at in range(0, _BLOCK // _STREAMS, _LANES)
-        ]
+        starts = [ids + (length * rng + at) for rng in range(_STREAMS) for at in range(0, _BLOCK // _STREAMS, _LANES)]
         for index, at in enumerate(range(0, len(starts), 1 + paired)):
             place = clamped(starts[at][0, _LANES])
             place = place * base.to(I32) + clamped(starts[at + 1][0, _LANES]) if paired else place
             places[index * _LANES] = place * tables + turns
         share = (_BLOCK >> paired) // _STREAMS
-        for stream in code.range(0, _STREAMS):
+        for rng in code.range(0, _STREAMS):
             for group in range(0, share, _LANES):  # Prefetches are spread out, or they would queue and stall.
-                ids.prefetch(length * stream + (_AHEAD_BYTES // dtype.itemsize + (group << paired)))
+                ids.prefetch(length * rng + (_AHEAD_BYTES // dtype.itemsize + (group << paired)))
                 if paired and dtype.itemsize == 8:
-                    ids.prefetch(length * stream + (_AHEAD_BYTES // dtype.itemsize + 2 * group + _LANES))
-                for place in [places[stream * share + group + each].to(I64) for each in range(_LANES)]:
+                    ids.prefetch(length * rng + (_AHEAD_BYTES // dtype.itemsize + 2 * group + _LANES))
+                for place in [places[rng * share + group + each].to(I64) for each in range(_LANES)]:
                     _add(own + place)
 
     for at in code.range(0, base * others * tables):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.bindings import is_unwatched
-from shardplan.core.errors import ShardplanError
-from shardplan.core.rule import Rule
-from shardplan.core.strides import merged_dims
+from shardplan.errors import ShardplanError
 from shardplan.kernels.library import define, runs_triton
+from shardplan.layout.rule import Rule
+from shardplan.layout.strides import merged_dims
 from shardplan.ops.registry import rule
 from shardplan.ops.samples import integers, sample
 

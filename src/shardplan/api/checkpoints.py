@@ -1,0 +1,37 @@
+"""Saving and loading."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from shardplan.checkpoint import loading, saving, whole
+from shardplan.comm.default_job import default_job
+from shardplan.engine.model import current_plan
+from shardplan.ir import files
+
+
+def save(path: files.PathLike, /, **objects: Any) -> None:
+    """Write a checkpoint into the folder `path`, as in `save(path, model=model, optimizer=optimizer, step=7)`.
+
+    An object is a model, an optimizer, a generator, anything else with `state_dict` and `load_state_dict`, or a plain
+    value. The random state and a model's plan are saved too. Every rank must call this, and see the same folder.
+
+    Whenever the job dies or the disk fills up, `path` holds the old checkpoint or the new one, whole.
+    """
+    saving.save(default_job(), path, objects, current_plan)
+
+
+def load(path: files.PathLike, /, **objects: Any) -> dict[str, Any]:
+    """Fill `objects` in place from the checkpoint at `path`, set the random state, and return the plain values.
+
+    Every rank must call this. The number of ranks, the mesh and the plan may differ from those of the `save`, and saved
+    objects may be left out. A damaged checkpoint, or one of other objects, raises and changes nothing.
+    """
+    return loading.load(default_job(), path, objects)
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """A copy of `model.state_dict()` in plain whole tensors on the CPU. Every rank must call this, and gets it."""
+    return whole.full_state_dict(default_job(), model)

@@ -1,0 +1,89 @@
+"""A job, as one of its ranks sees it. It is passed to what needs the rank or a group. A global tensor has its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from cachetools import FIFOCache
+
+from shardplan.comm.assumptions import Assumptions
+from shardplan.comm.group import Group
+from shardplan.comm.kept_terms import Keeper
+from shardplan.comm.network import Network
+from shardplan.errors import ShardplanError
+from shardplan.layout.mesh import Coordinate, Mesh
+
+_MOST_DISPATCH_ENTRIES = 1 << 14
+
+
+class Job:
+    def __init__(self, network: Network) -> None:
+        self.network, self.rank, self.size = network, network.rank, network.size
+        self.assumptions = Assumptions()
+        self.keepers: WeakSet[Keeper] = WeakSet()
+        self.dispatch_entries: FIFOCache[Any, Any] = FIFOCache(_MOST_DISPATCH_ENTRIES)
+        """How the eager path runs each kind of call. They hold groups."""
+        self.remote_links: dict[Any, dict[str, tuple[float, float]]] = {}
+        """What has been measured between its machines."""
+        self._meshes: dict[Mesh, JobMesh] = {}
+        self._groups: dict[tuple[Mesh, int, str], Group] = {}
+        self.all_ranks = self.on(Mesh(self.size))
+
+    def on(self, mesh: Mesh) -> JobMesh:
+        """This job's ranks, arranged as `mesh`, which must have as many."""
+        if mesh not in self._meshes:
+            if mesh.size != self.size:
+                raise ShardplanError(
+                    f"mesh={mesh} has {mesh.size} rank(s), but this job has {self.size}. Pass a mesh of {self.size}, "
+                    f"such as Mesh({self.size}), or start with `torchrun --nproc-per-node {mesh.size}`."
+                )
+            self._meshes[mesh] = JobMesh(self, mesh, mesh.coordinate(self.rank))
+        return self._meshes[mesh]
+
+    def group(self, mesh: Mesh, axis: int, device: torch.device) -> Group:
+        """This rank's group on `axis`. The first call for an axis makes its groups, so all ranks must reach it."""
+        self._renew()
+        key = mesh, axis, device.type
+        if key not in self._groups:
+            firsts = (rank for rank in range(mesh.size) if not mesh.coordinate(rank)[axis])
+            self._groups[key] = self.network.connect([mesh.peers(rank, axis) for rank in firsts], device)
+        return self._groups[key]
+
+    def everyone(self, device: torch.device | str = "cpu") -> Group:
+        """The group of all ranks."""
+        return self.all_ranks.group(0, torch.device(device))
+
+    def group_like(self, process_group: Any, device: torch.device | str) -> Group:
+        """The group with the ranks of one of torch's; of all ranks for None. Only its members need call this."""
+        if process_group is None or process_group is dist.group.WORLD:
+            return self.everyone(device)
+        self._renew()
+        return self.network.adopt(process_group, torch.device(device))
+
+    def _renew(self) -> None:
+        """A script may destroy the default process group, and start another."""
+        if self.network.is_stale():
+            self.close()
+
+    def close(self) -> None:
+        """Let go of the groups, and of all that holds them."""
+        self.network.close()
+        self._groups.clear()
+        self.dispatch_entries.clear()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class JobMesh:
+    """A job's ranks on a mesh. A job has one for each mesh."""
+
+    job: Job
+    mesh: Mesh
+    coordinate: Coordinate
+    """This rank's."""
+
+    def group(self, axis: int, device: torch.device) -> Group:
+        return self.job.group(self.mesh, axis, device)

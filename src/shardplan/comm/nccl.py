@@ -1,0 +1,64 @@
+"""The transport that leaves everything to the backend's own collectives, which is how NCCL is fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplan.comm.group import Group, Wait, as_bytes
+from shardplan.comm.watchdog import Watchdog
+
+
+class BackendGroup(Group):
+    """`handle` is a process group of torch's, or None for a group of one."""
+
+    def __init__(self, ranks: Sequence[int], rank: int, handle: Any, watchdog: Watchdog) -> None:
+        super().__init__(ranks, rank)
+        self.handle, self.watchdog = handle, watchdog
+
+    def exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Wait:
+        sent, received = (
+            [as_bytes(tensor)[: 0 if i == self.index else None] for i, tensor in enumerate(tensors)]
+            for tensors in (outgoing, incoming)
+        )
+        sizes = [len(each) for each in received]
+        buffer = received[0].new_empty(sum(sizes))
+        work = dist.all_to_all_single(buffer, torch.cat(sent), sizes, list(map(len, sent)), self.handle, async_op=True)
+
+        def finish() -> None:
+            self._waiter(work, what)()
+            for place, part in zip(received, buffer.split(sizes), strict=True):
+                place.copy_(part)
+
+        return finish
+
+    def all_reduce(self, tensor: Tensor, what: str) -> Wait:
+        options = dist.AllreduceOptions()
+        options.timeout = self.watchdog.limit
+        return self._waiter(self.handle.allreduce([tensor], options), what)
+
+    def all_gather(self, whole: Tensor, part: Tensor, what: str) -> Wait:
+        return self._waiter(dist.all_gather_into_tensor(as_bytes(whole), as_bytes(part), self.handle, True), what)
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor, what: str) -> Wait:
+        work = dist.reduce_scatter_tensor(part.view(-1), whole.view(-1), group=self.handle, async_op=True)
+        return self._waiter(work, what)
+
+    def _waiter(self, work: Any, what: str) -> Wait:
+        return lambda: self.watchdog.during(what, self.ranks, lambda: work.wait(self.watchdog.limit))
+
+
+class NcclGroup(BackendGroup):
+    device_type = "cuda"
+
+    def broadcast(self, tensor: Tensor, what: str) -> None:
+        if self.size > 1 and tensor.numel():
+            self._waiter(dist.broadcast(as_bytes(tensor), self.ranks[0], self.handle, async_op=True), what)()
+
+    def _waiter(self, work: Any, what: str) -> Wait:
+        """Waiting only orders streams. The limit that the group was made with ends a lost wait."""
+        return lambda: self.watchdog.during(what, self.ranks, work.wait)

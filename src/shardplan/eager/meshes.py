@@ -1,0 +1,55 @@
+"""Moving a shard between the mesh of one axis and another mesh of the same ranks.
+
+An SBP on one axis says what the same SBP on every axis of another mesh says. Only uneven splits cut at other places.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from shardplan.comm.boxes import Box, repartition
+from shardplan.comm.job import JobMesh
+from shardplan.errors import ShardplanError
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.sbp import SBP, S
+from shardplan.layout.shards import Shape, grid_of, local_shape
+
+
+def common_mesh(meshes: Sequence[JobMesh]) -> JobMesh:
+    """Where tensors on these distinct meshes meet. The mesh of one axis gives way to any other."""
+    first, *others = [each for each in meshes if each.mesh.ndim > 1] or meshes
+    if others:
+        raise ShardplanError(
+            f"The tensors of one op must share a mesh, but these lie on {first.mesh} and {others[0].mesh}. "
+            f"Move one with shardplan.distribute(shardplan.gather(x), mesh={others[0].mesh}, sbp=...)."
+        )
+    return first
+
+
+def boxes_of(shape: Shape, sbp: S, mesh: Mesh) -> list[Box]:
+    """What each rank holds when every axis of `mesh` has `sbp`."""
+    layout = (sbp,) * mesh.ndim
+    grid = grid_of(shape, layout)
+    return [grid.ranges(layout, mesh, mesh.coordinate(rank)) for rank in range(mesh.size)]
+
+
+class MeshChange(NamedTuple):
+    """From `sbp` on every axis of `source` to `sbp` on every axis of `target`."""
+
+    shape: Shape
+    sbp: SBP
+    source: Mesh
+    target: JobMesh
+
+    def run(self, local: Tensor) -> Tensor:
+        if not isinstance(self.sbp, S):
+            return local
+        held, wanted = boxes_of(self.shape, self.sbp, self.source), boxes_of(self.shape, self.sbp, self.target.mesh)
+        if held == wanted:
+            return local
+        layout = (self.sbp,) * self.target.mesh.ndim
+        moved = repartition(local, held, wanted, layout, self.target)
+        return moved.reshape(local_shape(self.shape, layout, self.target.mesh, self.target.coordinate))

@@ -1,0 +1,1 @@
+"""This process and its machine: devices, memory, the collector and lines of source."""

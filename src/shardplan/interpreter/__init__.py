@@ -1,0 +1,1 @@
+"""Binding instructions to one rank's kernels, and running them on its shards."""

@@ -1,0 +1,138 @@
+"""From actions to one rank's kernels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan._torch import schema
+from shardplan.comm import rng, transfers
+from shardplan.comm.job import JobMesh
+from shardplan.interpreter.compiled import Compiled, interpret
+from shardplan.interpreter.loop import Kernel
+from shardplan.ir.graph import Call
+from shardplan.layout.shards import Shape
+from shardplan.layout.signatures import Signature
+from shardplan.layout.strides import is_dense
+from shardplan.ops.kernel import Shard, kernel, overwriting_kernel
+from shardplan.ops.registry import as_sequence, bind
+from shardplan.program.instructions import Action, Compute, Convert, Free, Fused, InPlace, Prepare, Start, Wait
+
+_IN_TURN = [tuple(range(ndim)) for ndim in range(65)]
+
+
+class Kernels:
+    """Makes each action's kernel once. All ranks must ask for the same ones, as that may make process groups."""
+
+    def __init__(self, job_mesh: JobMesh, device: torch.device, earlier: Kernels | None = None) -> None:
+        """With `earlier`, which has the kernels for other sizes, nothing new is compiled."""
+        self._job_mesh, self._device = job_mesh, device
+        self._earlier: dict[Action, Kernel] | None = earlier._made if earlier else None
+        self._made: dict[Action, Kernel] = {}
+        self._shards: dict[tuple[Call, Signature], Shard] = {}
+
+    def __call__(self, action: Action) -> Kernel:
+        found = self._made.get(action)
+        if found is None:
+            found = self._made[action] = (self._earlier or {}).get(action) or self._make(action)
+        return found
+
+    def _make(self, action: Action) -> Kernel:
+        match action:
+            case Compute():
+                return self._compute(action)
+            case Convert():
+                return partial(self._transfer(action).run, self._job_mesh)
+            case Start(converts):
+                return partial(_start, self._job_mesh, list(map(self._transfer, converts)))
+            case Wait():
+                return _wait
+            case Free():
+                return _never_called
+            case Prepare(function):
+                return function
+            case InPlace(inner, through_view):
+                plain = self(inner)
+                if isinstance(inner, Compute):
+                    overwrite = overwriting_kernel(inner.call, self.shard(inner)) or plain
+                else:
+                    overwrite = partial(plain, donate=True)
+                return partial(_if_dense, overwrite, plain) if through_view else overwrite
+            case Fused(steps, gives):
+                function = partial(interpret, [(self(each), *rest) for each, *rest in steps], gives)
+                return function if self._earlier is not None else Compiled(self._job_mesh.job, function)
+
+    def _compute(self, action: Compute) -> Kernel:
+        call, signature = action.call, action.signature
+        run = _present(kernel(call, bind(call), signature, self.shard(action), self._device), call)
+        if action.orders is not None:
+            run = partial(_with_orders, run, action.orders)
+        if action.draw is not None:
+            key, number = action.draw
+            numbers = (number, *rng.shard_number(signature.choices, self._job_mesh.coordinate))
+            run = partial(_draw, run, key, numbers, self._device)
+        return run
+
+    def shard(self, action: Compute) -> Shard:
+        """This rank's part of a call. All ranks make its groups now: one with nothing to do would not, later."""
+        key = call, signature = action.call, action.signature
+        if key not in self._shards:
+            bound, job_mesh = bind(call), self._job_mesh
+            peers = {axis: job_mesh.group(axis, self._device) for axis in bound.exchange_axes(signature)}
+            self._shards[key] = Shard(bound, signature, job_mesh.mesh, job_mesh.coordinate, peers)
+        return self._shards[key]
+
+    def _transfer(self, action: Convert) -> transfers.Transfer:
+        mesh, coordinate = self._job_mesh.mesh, self._job_mesh.coordinate
+        return transfers.Transfer(action.step, action.spec.shape, mesh, coordinate, action.order)
+
+
+def in_memory_order(local: Tensor, order: Shape) -> Tensor:
+    """`local`, dense and with its dims in `order`. Fused optimizers rely on a gradient lying as its parameter does."""
+    if (local.is_contiguous() and order == _IN_TURN[len(order)]) or local.permute(order).is_contiguous():
+        return local
+    return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
+
+
+def _never_called() -> None:
+    raise AssertionError("The loop frees registers itself.")
+
+
+def _present(run: Kernel, call: Call) -> Kernel:
+    """`run`, giving only the results that the graph has values for, and a lone one bare."""
+    if schema.returns_one_tensor(call.op) or not any(call.outputs):
+        return run
+    pick = operator.itemgetter(*(index for index, spec in enumerate(call.outputs) if spec))
+    return lambda *tensors: pick(as_sequence(run(*tensors)))
+
+
+def _with_orders(run: Kernel, orders: Sequence[Shape], *tensors: Tensor) -> Any:
+    return run(*map(in_memory_order, tensors, orders))
+
+
+def _draw(run: Kernel, key: int, numbers: tuple[int, ...], device: torch.device, *inputs: Any) -> Any:
+    *tensors, keys = inputs
+    with rng.seeded(rng.seed_for(keys[key], *numbers), device):
+        return run(*tensors)
+
+
+def _start(
+    job_mesh: JobMesh, batch: Sequence[transfers.Transfer], *shards: Tensor, donate: bool = False
+) -> transfers.Finish:
+    return transfers.start(job_mesh, batch, shards, donate)
+
+
+def _wait(wait: transfers.Finish) -> Any:
+    results = wait()
+    return results[0] if len(results) == 1 else results
+
+
+def _if_dense(overwrite: Kernel, run: Kernel, x: Tensor, *rest: Any) -> Any:
+    """A view may be broadcast, and writing over a small part of a large tensor would keep all of it alive."""
+    whole = x.nbytes == x.untyped_storage().nbytes() and (x.is_contiguous() or is_dense(x.shape, x.stride()))
+    return (overwrite if whole else run)(x, *rest)

@@ -1,0 +1,77 @@
+"""Running a program: its registers become slots of a list, and its actions the numbers of kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shardplan._torch.autograd import plain_ops
+from shardplan.host.memory import RETURNED_EVERY, return_freed_memory
+from shardplan.program.instructions import Free, Program
+
+Kernel = Callable[..., Any]
+"""From an instruction's inputs to its one output, or to a sequence of them."""
+
+
+class _Line(NamedTuple):
+    """An instruction, with the `Free` that follows it."""
+
+    kernel: int
+    inputs: list[int]
+    output: int | None
+    """Set if there is exactly one."""
+    outputs: list[int]
+    freed: list[int]
+
+
+class Loop:
+    """It serves any kernels for the program's `actions`, and so any sizes."""
+
+    def __init__(self, program: Program, returns_memory: bool = False) -> None:
+        """With `returns_memory`, what is freed leaves resident memory soon after."""
+        made = (register for each in program.instructions for register in each.outputs)
+        slots = {register: slot for slot, register in enumerate([*program.inputs, *made])}
+        numbers = {action: number for number, action in enumerate(program.actions)}
+        self._lines: list[_Line] = []
+        for each in program.instructions:
+            inputs, outputs = [slots[r] for r in each.inputs], [slots[r] for r in each.outputs]
+            if isinstance(each.action, Free):
+                self._lines[-1].freed.extend(inputs)
+            else:
+                only = outputs[0] if len(outputs) == 1 else None
+                self._lines.append(_Line(numbers[each.action], inputs, only, outputs, []))
+        self._outputs = [slots[register] for register in program.outputs]
+        self._slot_count, self._returns_memory = len(slots), returns_memory
+
+    def run(self, kernels: Sequence[Kernel], inputs: list[Any]) -> list[Any]:
+        """Takes `inputs` over, so that a tensor that the caller has let go of is freed after its last use."""
+        held, returns_memory, unreturned = inputs, self._returns_memory, RETURNED_EVERY
+        held += [None] * (self._slot_count - len(inputs))
+        with plain_ops():
+            for number, arguments, only, results, freed in self._lines:
+                if returns_memory and unreturned >= RETURNED_EVERY:
+                    return_freed_memory()
+                    unreturned = 0
+                if only is not None:
+                    held[only] = kernels[number](*[held[slot] for slot in arguments])
+                else:
+                    _store(held, results, kernels[number](*[held[slot] for slot in arguments]))
+                for slot in freed:
+                    if returns_memory:
+                        unreturned += _bytes(held[slot])
+                    held[slot] = None
+        if returns_memory:
+            return_freed_memory()
+        return [held[slot] for slot in self._outputs]
+
+
+def _store(held: list[Any], slots: Sequence[int], results: Sequence[Any]) -> None:
+    for slot, result in zip(slots, results, strict=True):
+        held[slot] = result
+
+
+def _bytes(item: Any) -> int:
+    """A finished collective has held buffers of unknown size."""
+    return item.nbytes if isinstance(item, Tensor) else RETURNED_EVERY

@@ -1,0 +1,1 @@
+"""Graphs, settings, plans and their files. No torch."""

@@ -1,0 +1,84 @@
+"""The result of planning: a contract, a forecast, and cached choices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from shardplan.checks import Count, Number
+from shardplan.layout.machine import MachineSpec
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.sbp import Layout
+from shardplan.layout.shards import Shape
+from shardplan.layout.signatures import Choice
+
+Comparison = Mapping[str, tuple[Number, Count]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What a training step on the example is predicted to cost."""
+
+    compute_time: Number = 0.0
+    """Seconds of forward and backward ops."""
+    communication_time: Number = 0.0
+    """Seconds of conversions between layouts."""
+    optimizer_time: Number = 0.0
+    """Seconds of the optimizer's step."""
+    module_times: Mapping[str, tuple[Number, Number]] = field(default_factory=dict)
+    """Each module's own seconds of compute and of communication."""
+    peak_memory: Count = 0
+    """Bytes on the fullest rank, at the fullest moment of a step."""
+    peak_at: str = ""
+    """That moment."""
+    peak_parts: Mapping[str, Count] = field(default_factory=dict)
+    """What takes the memory then."""
+    memory_curve: Mapping[str, tuple[Count, ...]] = field(default_factory=dict)
+    """Bytes in the course of the forward, the backward and the optimizer's step: the most in each run of ops."""
+    conversions: Mapping[str, Count] = field(default_factory=dict)
+    """How many tensors go through each kind of collective in a step. Small ones are merged when they run."""
+    without_rule: Mapping[str, Number] = field(default_factory=dict)
+    """The seconds taken by each op that runs replicated because it has no rule."""
+    gap: Number = 0.0
+    """How far the solver's answer may be from the best one of the last program that it solved, as a share."""
+    by_turns: bool = False
+    """Whether that program chose for one axis alone. On a large graph with several axes, they take turns."""
+    fixed_strategies: Comparison = field(default_factory=dict, compare=False)
+    """What `Plan.comparison()` has found, once it has been called."""
+
+    @property
+    def step_time(self) -> float:
+        """Seconds for forward, backward and optimizer."""
+        return self.compute_time + self.communication_time + self.optimizer_time
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class PlanSpec:
+    """Its contract is its mesh and its parameters' layouts. All else can be worked out again."""
+
+    mesh: Mesh
+    """How the ranks are arranged."""
+    layouts: Mapping[str, Layout]
+    """For each name in `named_parameters()`, one SBP for each axis."""
+    shapes: Mapping[str, Shape]
+    """The shape of each parameter."""
+    machine: MachineSpec
+    """The rates that it was priced by."""
+    strategy: str = "auto"
+    """The setting that it was made with."""
+    optimizer: str = "adamw"
+    """Likewise."""
+    memory_limit: Count | None = None
+    """The bytes that it had to fit in."""
+    regathered: tuple[str, ...] = ()
+    """Parameters whose converted copies are dropped after the forward, and made again for the backward."""
+    recomputed: tuple[tuple[str, ...], ...] = ()
+    """Runs of modules whose activations are dropped after the forward, and computed again for the backward."""
+    compressed: Mapping[str, tuple[Count, ...]] = field(default_factory=dict)
+    """For some parameters, the axes on which the gradient is left P, for an optimizer of `dgc` to exchange."""
+    obstacle: str | None = None
+    """Why the example gave no graph, if it gave none. Nothing was then searched, and there is no forecast."""
+    forecast: Forecast = field(default_factory=Forecast)
+    """What a step is predicted to cost."""
+    choices: Mapping[str, tuple[str, tuple[Choice, ...]]] = field(default_factory=dict, compare=False)
+    """For each op's place in the graph: the call that was priced there, and what it does on each axis. A cache."""

@@ -1,0 +1,1 @@
+"""Meshes, layouts, the routes between them, and the rules that give ops their signatures. No torch."""

@@ -1,0 +1,87 @@
+"""The rates that turn work and bytes into seconds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from shardplan.checks import Positive, check_fields, check_names, described
+from shardplan.layout.mesh import Mesh
+from shardplan.units import parse_size
+
+COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all")
+_Collectives = Annotated[
+    Mapping[str, tuple[Positive, Positive]], described('like {"local all-reduce": [latency, bandwidth]}')
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSpec:
+    """The figures of `Machine`."""
+
+    source: Annotated[str, described("text")] = "round figures"
+    """Where the figures come from."""
+    device: Annotated[Literal["cpu", "cuda"], described("cpu or cuda")] = "cpu"
+    """Or "cuda", where stock optimizers make temporaries for all parameters at once."""
+    matmul_rate: Positive = 60e9
+    """Operations a second in a float32 matmul."""
+    conv_rate: Positive = 50e9
+    """Operations a second in a float32 convolution."""
+    half_precision_gain: Positive = 1.0
+    """How many times faster both are in bfloat16 or float16."""
+    memory_bandwidth: Positive = 10e9
+    """Bytes a second that a pointwise op reads and writes."""
+    allocation_bandwidth: Positive | None = None
+    """Bytes a second at which the system provides fresh memory. None for an allocator that keeps what is freed."""
+    optimizer_rate: Positive = 200e6
+    """Parameter entries a second that stock AdamW updates."""
+    op_overhead: Positive = 5e-6
+    """Seconds to launch one op."""
+    transfer_cost: Positive = 5e-6
+    """Seconds of a rank's own time that each collective takes, and that nothing can hide."""
+    local_latency: Positive = 300e-6
+    """Seconds that a rank then waits for a collective between ranks of one machine, however small it is."""
+    local_bandwidth: Positive = 1e9
+    """Bytes a second that a rank sends, while it receives as many, to ranks of its own machine."""
+    remote_latency: Positive = 500e-6
+    """As `local_latency`, between machines."""
+    remote_bandwidth: Positive = 0.5e9
+    """As `local_bandwidth`, between machines."""
+    collectives: _Collectives = field(default_factory=dict)
+    """Latency and bandwidth where one collective differs from its link's, under names such as "local all-reduce"."""
+    hidden_share: Annotated[float, described("a number from 0 to 1", ge=0, le=1)] = 0.0
+    """The share of the time for sending gradients and gathering weights during which ops can run."""
+    ranks_per_machine: Annotated[int, described("a positive integer or None", gt=0)] | None = None
+    """How many consecutive ranks share a machine. None means all of them."""
+    memory: int | None = None
+    """Bytes that a rank has. Text such as "80GB" will do. None means no limit."""
+    reserved_memory: int = 0
+    """Bytes that a rank needs beside tensors, for code and for libraries' own buffers."""
+
+    def __post_init__(self) -> None:
+        own = vars(self)
+        if isinstance(self.ranks_per_machine, float) and self.ranks_per_machine.is_integer():
+            own["ranks_per_machine"] = int(self.ranks_per_machine)
+        check_fields(self, "Machine's ")
+        check_names(self.collectives, [f"{a} {b}" for a in ("local", "remote") for b in COLLECTIVES], "collective")
+        if self.memory is not None:
+            own["memory"] = parse_size(self.memory, "Machine's memory")
+        if self.reserved_memory != 0:
+            own["reserved_memory"] = parse_size(self.reserved_memory, "Machine's reserved_memory")
+
+    def __hash__(self) -> int:
+        """Of a few fields: `collectives` has no hash, and every lookup of a route asks for this one."""
+        return hash((self.matmul_rate, self.local_bandwidth, self.remote_bandwidth))
+
+    def link(self, mesh: Mesh, axis: int, collective: str = "") -> tuple[float, float]:
+        """The latency and bandwidth of `axis`: the local ones if none of its groups crosses a machine's edge."""
+        together = self.ranks_per_machine
+        if together is None or mesh.size <= together or together % math.prod(mesh.shape[axis:]) == 0:
+            return self.collectives.get(f"local {collective}", (self.local_latency, self.local_bandwidth))
+        return self.collectives.get(f"remote {collective}", (self.remote_latency, self.remote_bandwidth))
+
+
+NOMINAL = MachineSpec()
+"""The eager path ranks its choices by these, so that all ranks choose alike."""

@@ -1,0 +1,67 @@
+"""Meshes: how ranks are arranged on axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardplan.errors import ShardplanError
+
+Coordinate = tuple[int, ...]
+_MOST_AXES, _MOST_RANKS = 6, 1 << 20
+
+
+@dataclass(frozen=True, init=False)
+class Mesh:
+    """Ranks 0 to size − 1 on a grid, in row-major order: `Mesh(4)` or `Mesh((2, 2))`.
+
+    A mesh is only a description. Making one starts no process group and communicates nothing.
+    """
+
+    shape: tuple[int, ...]
+
+    def __init__(self, shape: int | Sequence[int]) -> None:
+        sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+            raise ShardplanError(
+                f"A mesh's shape is one or more positive integers, not {shape!r}. Write Mesh(4) or Mesh((2, 2))."
+            )
+        if len(sizes) > _MOST_AXES or math.prod(sizes) > _MOST_RANKS:
+            raise ShardplanError(
+                f"A mesh has at most {_MOST_AXES} axes and {_MOST_RANKS:,} ranks, not the shape {sizes}."
+            )
+        object.__setattr__(self, "shape", sizes)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return math.prod(self.shape)
+
+    def coordinate(self, rank: int) -> Coordinate:
+        """Where `rank` lies on each axis."""
+        return tuple(rank // self._stride(axis) % size for axis, size in enumerate(self.shape))
+
+    def peers(self, rank: int, axis: int) -> tuple[int, ...]:
+        """The ranks that differ from `rank` on `axis` alone, in order, itself included."""
+        stride = self._stride(axis)
+        first = rank - self.coordinate(rank)[axis] * stride
+        return tuple(range(first, first + self.shape[axis] * stride, stride))
+
+    def _stride(self, axis: int) -> int:
+        return math.prod(self.shape[axis + 1 :])
+
+    def __repr__(self) -> str:
+        return f"Mesh({self.shape[0] if self.ndim == 1 else self.shape})"
+
+
+def check_mesh(mesh: object) -> Mesh:
+    """Return a user's `mesh` argument, or say what is wrong with it."""
+    if not isinstance(mesh, Mesh):
+        raise ShardplanError(f"mesh must be a Mesh, not {mesh!r}. Write mesh=Mesh(4) or mesh=Mesh((2, 2)).")
+    return mesh

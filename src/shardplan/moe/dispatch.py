@@ -1,0 +1,104 @@
+"""The way from tokens to their experts and back. A route is one of a token's k choices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardplan.kernels.number_count.op import number_count
+from shardplan.moe.routing import by_slot, expert_slots
+from shardplan.ops.kernel import Peers, Shard
+
+
+class _Hop(NamedTuple):
+    """An all-to-all on one axis."""
+
+    peers: Peers
+    sent: list[int]
+    received: list[int]
+    order: Tensor
+    """Sorts what has arrived, for the next hop or for the experts."""
+
+
+def _grouped(ids: Tensor, experts: Sequence[int], total: int) -> tuple[Tensor, list[int]]:
+    """The positions of the ids of `experts`, in that order, and how many each has."""
+    if not experts:
+        return ids.new_empty(0, dtype=torch.int64), []
+    table = [len(experts)] * (total + 1)
+    for place, expert in enumerate(experts):
+        table[expert] = place
+    slot = torch.tensor(table, device=ids.device)[expert_slots(ids, total)]
+    counts = number_count(slot, len(experts)).tolist()
+    return by_slot(slot, len(experts))[: sum(counts)], counts
+
+
+class TokenDispatch:
+    """Where the experts are split and the tokens are not, a rank takes the routes to its own experts.
+
+    On each axis that splits both, rows travel to the rank that holds their expert, one axis after another.
+    """
+
+    def __init__(self, ids: Tensor, experts: int, shard: Shard | None) -> None:
+        self._tokens, self._k = ids.shape
+        holders, axes = (shard.holders("e"), list(shard.peers)) if shard else ({}, [])
+
+        def held(axis: int, chosen: Sequence[int]) -> list[int]:
+            return [expert for expert in chosen if shard and holders[axis][expert] == shard.coordinate[axis]]
+
+        mine = list(range(experts))
+        for axis in holders.keys() - axes:
+            mine = held(axis, mine)
+        orders, sizes = [], []
+        for axis in axes:
+            assert shard is not None
+            peers = shard.peers[axis]
+            mine.sort(key=holders[axis].__getitem__)
+            order, counts = _grouped(ids, mine, experts)
+            everyones = peers.stack(order.new_tensor(counts))
+            targets = order.new_tensor([holders[axis][expert] for expert in mine])
+            arriving, mine = everyones[:, targets == shard.coordinate[axis]], held(axis, mine)
+            ids = order.new_tensor(mine * len(everyones)).repeat_interleave(arriving.flatten())
+            sent = order.new_zeros(len(everyones)).index_add_(0, targets, everyones[shard.coordinate[axis]])
+            orders.append(order)
+            sizes.append((peers, sent.tolist(), arriving.sum(1).tolist()))
+        order, self.counts = _grouped(ids, mine, experts)
+        """The rows for each of this rank's experts."""
+        self._first, *later = *orders, order
+        self._hops = [_Hop(*each, order) for each, order in zip(sizes, later, strict=True)]
+        self.travels = bool(axes)
+
+    def dispatch(self, by_token: Tensor) -> Tensor:
+        """From [tokens, d] to a row for each route to this rank's experts, grouped by expert."""
+        return self._forth(by_token.index_select(0, self._first // self._k))
+
+    def dispatch_each(self, by_route: Tensor) -> Tensor:
+        """The same from [tokens, k], giving a column."""
+        return self._forth(by_route.reshape(-1, 1).index_select(0, self._first))
+
+    def combine(self, rows: Tensor) -> Tensor:
+        """The transpose of `dispatch`. Each token sums its own rows, in order, so a GPU too is deterministic."""
+        rows = self._back(rows)
+        if not rows.numel():
+            return rows.new_zeros(self._tokens, rows.shape[1])
+        routes, order = self._first.sort()
+        starts = torch.searchsorted(routes, torch.arange(self._tokens, device=rows.device) * self._k)
+        return F.embedding_bag(order, rows, starts, mode="sum")
+
+    def combine_each(self, column: Tensor) -> Tensor:
+        """The transpose of `dispatch_each`."""
+        by_route = column.new_zeros(self._tokens * self._k, 1).index_copy_(0, self._first, self._back(column))
+        return by_route.view(self._tokens, self._k)
+
+    def _forth(self, rows: Tensor) -> Tensor:
+        for peers, sent, received, order in self._hops:
+            rows = peers.swap_rows(rows, sent, received).index_select(0, order)
+        return rows
+
+    def _back(self, rows: Tensor) -> Tensor:
+        for peers, sent, received, order in reversed(self._hops):
+            rows = peers.swap_rows(torch.empty_like(rows).index_copy_(0, order, rows), received, sent)
+        return rows

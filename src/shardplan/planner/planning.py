@@ -1,0 +1,118 @@
+"""From a graph and the settings to a plan: over several meshes, again for a saved plan, and why nothing fits."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from shardplan.errors import NoPlanFits
+from shardplan.host.memory import RETURNED_EVERY
+from shardplan.ir.compression import Compression
+from shardplan.ir.config import Config, Strategy
+from shardplan.ir.graph import Graph
+from shardplan.ir.plan import Comparison, PlanSpec
+from shardplan.layout.machine import MachineSpec
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.sbp import Layout
+from shardplan.ops.registry import as_sequence
+from shardplan.planner.fitting import fastest_plan
+from shardplan.planner.pricing import Pricing
+from shardplan.planner.sites import Role, sites_of
+from shardplan.units import size_at_least, size_text, time_text
+
+_log = logging.getLogger(__name__)
+
+_GAIN_FOR_AN_AXIS = 0.98
+"""A second axis must promise this much, or it is only the model's error that speaks for it."""
+_KNOWN_SHARE = 0.9
+_FIXED: tuple[Strategy, ...] = ("data", "zero", "tensor", "replicate")
+
+
+def mesh_shapes(ranks: int, machine: MachineSpec, config: Config) -> list[Mesh]:
+    """The meshes worth trying: one axis, and two with the last inside a machine. Pins settle how many axes."""
+    together = min(machine.ranks_per_machine or ranks, ranks)
+    inner = [n for n in range(together, 1, -1) if together % n == 0 and ranks % n == 0 and n < ranks]
+    grids = [Mesh((ranks // n, n)) for n in inner[:3]]
+    if config.pins and not config.ignore_pins:
+        has_two_axes = len(as_sequence(next(iter(config.pins.values())))) == 2
+        return grids if has_two_axes and grids else [Mesh(ranks)]
+    return [Mesh(ranks), *grids] if config.strategy == "auto" else [Mesh(ranks)]
+
+
+def best_plan(
+    graph: Graph,
+    meshes: Sequence[Mesh],
+    machine: MachineSpec,
+    config: Config,
+    pins_on: Callable[[Mesh], Mapping[str, Layout]],
+) -> PlanSpec:
+    """The fastest plan that fits, on any of `meshes`."""
+    limit = config.memory_limit or machine.memory
+
+    def rank(plan: PlanSpec) -> tuple[int, float]:
+        excess = max(plan.forecast.peak_memory - limit, 0) if limit else 0
+        return excess, plan.forecast.step_time / _GAIN_FOR_AN_AXIS**plan.mesh.ndim
+
+    best = min((_fastest(graph, mesh, machine, config, pins_on(mesh)) for mesh in meshes), key=rank)
+    if limit and best.forecast.peak_memory > limit:
+        raise _nothing_fits(graph, best, config, limit)
+    return best
+
+
+def replan_ops(saved: PlanSpec, graph: Graph, config: Config) -> PlanSpec:
+    """A plan that was passed in. If it was made for other ops, they are chosen again, around its layouts."""
+    places = [site.place for site in sites_of(graph) if site.role is Role.OP]
+    if sum(place in saved.choices for place in places) >= _KNOWN_SHARE * len(places):
+        return saved
+    limit = config.memory_limit or saved.memory_limit
+    compression = config.compression or (Compression() if saved.compressed else None)
+    config = dataclasses.replace(config, memory_limit=limit, optimizer=saved.optimizer, compression=compression)
+    found = _fastest(graph, saved.mesh, config.machine or saved.machine, config, saved.layouts)
+    if limit and found.forecast.peak_memory > limit:
+        raise _nothing_fits(graph, found, dataclasses.replace(config, pins={}), limit)
+    return dataclasses.replace(found, strategy=saved.strategy)
+
+
+def compare_strategies(graph: Graph, mesh: Mesh, machine: MachineSpec, config: Config) -> Comparison:
+    unlimited, found = dataclasses.replace(machine, memory=None), {}
+    for strategy in _FIXED:
+        fixed = _fastest(graph, mesh, unlimited, dataclasses.replace(config, strategy=strategy, memory_limit=None), {})
+        found[str(strategy)] = fixed.forecast.step_time, fixed.forecast.peak_memory
+    return found
+
+
+def _fastest(graph: Graph, mesh: Mesh, machine: MachineSpec, config: Config, pinned: Mapping[str, Layout]) -> PlanSpec:
+    start = time.perf_counter()
+    layouts = {value: x if len(x) == mesh.ndim else x[:1] * mesh.ndim for value, x in graph.layouts.items()}
+    pricing = Pricing(mesh, machine, config, RETURNED_EVERY if config.memory_limit else None)
+    plan = fastest_plan(
+        dataclasses.replace(graph, layouts=layouts), pricing, pinned, config.memory_limit or machine.memory
+    )
+    figures = time_text(plan.forecast.step_time), size_text(plan.forecast.peak_memory)
+    took = time_text(time.perf_counter() - start)
+    _log.info('searched "%s" on %s in %s: %s a step, %s a rank', config.strategy, mesh, took, *figures)
+    return plan
+
+
+def _nothing_fits(graph: Graph, smallest: PlanSpec, config: Config, limit: int) -> NoPlanFits:
+    forecast, other = smallest.forecast, "use more ranks or a smaller batch"
+    fixed = []
+    if config.pins and not config.ignore_pins:
+        fixed.append(f"the pins ({', '.join(config.pins)})")
+    if config.strategy != "auto":
+        fixed.append(f"strategy={config.strategy!r}")
+    if fixed:
+        free = _fastest(graph, smallest.mesh, smallest.machine, dataclasses.replace(config, strategy="auto"), {})
+        needed = free.forecast.peak_memory
+        if needed < forecast.peak_memory:
+            then = "a plan then fits" if needed <= limit else f"it then needs {size_text(needed)}"
+            other = f"remove {' and '.join(fixed)} ({then})"
+    parts = ", ".join(f"{name} {size_text(size)}" for name, size in forecast.peak_parts.items())
+    whose = "" if config.memory_limit else ", which is the machine's memory,"
+    return NoPlanFits(
+        f"No plan fits in {size_text(limit)} a rank{whose} on {smallest.mesh}.\n"
+        f"The smallest needs {size_text(forecast.peak_memory)}, at {forecast.peak_at}:\n    {parts}\n"
+        f'Pass memory_limit="{size_at_least(forecast.peak_memory)}", or {other}.'
+    )
