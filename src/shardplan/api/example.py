@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardplan._torch import modules
+from shardplan.adapters.experts import take_over_experts
 from shardplan.capture.copies import copies, without_global_hooks
 from shardplan.capture.indices import check_indices
 from shardplan.capture.rehearsal import CantPlan, Rehearsal
@@ -23,7 +24,6 @@ from shardplan.errors import ShardplanError
 from shardplan.host.source import where_raised
 from shardplan.ir.graph import Graph
 from shardplan.layout.mesh import Mesh
-from shardplan.moe.hugging_face import take_over_experts
 
 _log = logging.getLogger(__name__)
 

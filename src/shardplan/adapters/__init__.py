@@ -1,0 +1,1 @@
+"""All that Shardplan knows of transformers and peft."""
