@@ -1,6 +1,7 @@
 """The examples and the code in the docs, started as users start them."""
 
 import contextlib
+import io
 import os
 import re
 import subprocess
@@ -9,9 +10,8 @@ from pathlib import Path
 
 import pytest
 
-import shardplan
-
 ROOT = Path(__file__).parent.parent
+WALKTHROUGH = ROOT / "docs/walkthrough.md"
 
 
 def torchrun(*arguments):
@@ -64,19 +64,30 @@ def run_page(path, folder):
 
 @pytest.mark.parametrize(
     "path",
-    [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()],
+    [
+        p
+        for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+        if "```python" in p.read_text() and p != WALKTHROUGH
+    ],
     ids=lambda p: p.name,
 )
 def test_the_code_on_a_page_runs(ranks, path, tmp_path):
     ranks(2).run(run_page, path, tmp_path)
 
 
-def test_the_list_of_ops_is_current():
-    listed = subprocess.run([sys.executable, ROOT / "scripts/list_ops.py"], capture_output=True, text=True, check=True)
-    assert listed.stdout == (ROOT / "docs/ops.md").read_text(), "Run: python scripts/list_ops.py > docs/ops.md"
+def output_of_page(path, folder):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
+        run_page(path, folder)
+    return output.getvalue()
 
 
-def test_every_public_name_is_documented():
-    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
-    for module in (shardplan, shardplan.moe, shardplan.dgc):
-        assert all(hasattr(module, name) for name in module.__all__) and not set(module.__all__) - words
+def test_the_walkthrough_shows_what_its_code_prints(new_ranks, tmp_path):
+    output = new_ranks(2).run(output_of_page, WALKTHROUGH, tmp_path)[0]
+    blocks = re.findall(r"^```text\n(.*?)^```", WALKTHROUGH.read_text(), re.DOTALL | re.MULTILINE)
+    assert len(blocks) == 3 and [block for block in blocks if block not in output] == []
+
+
+@pytest.mark.parametrize(("script", "page"), [("list_ops.py", "ops.md"), ("api_reference.py", "api.md")])
+def test_a_generated_page_is_current(script, page):
+    made = subprocess.run([sys.executable, ROOT / "scripts" / script], capture_output=True, text=True, check=True)
+    assert made.stdout == (ROOT / "docs" / page).read_text(), f"Run: python scripts/{script} > docs/{page}"

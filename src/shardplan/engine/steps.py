@@ -173,7 +173,7 @@ class Template:
         self.forward = Forward(step, phases, self._target, sources, orders)
         backward = self._backward(self.stitched, which, step, phases.backward)
         self._backwards = {(which, False): (self.stitched, backward)}
-        _log.debug("forward %s\nbackward %s", self.forward.program, backward.program)
+        _log.debug("%s\nforward %s\nbackward %s", graph, self.forward.program, backward.program)
 
     def backward(self, which: stitch.Backward, from_inputs: bool) -> tuple[stitch.Stitched, Backward]:
         """Any but the planned one recomputes what the forward did not save."""

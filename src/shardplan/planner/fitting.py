@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from shardplan.host.gc_pause import gc_paused
 from shardplan.ir.graph import Graph
-from shardplan.ir.names import modules_around
+from shardplan.ir.names import blocks_around, modules_around
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import Layout
 from shardplan.planner.forecast import Draft
@@ -120,16 +119,21 @@ def _runs(graph: Graph) -> list[ModuleRun]:
     modules = dict.fromkeys(node.module for _, node in graph.live_nodes() if node.module and not node.backward)
     blocks: dict[str, list[str]] = {}
     for module in modules:
-        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", module)
-        blocks.setdefault(numbered[0] if numbered else module, []).append(module)
+        blocks.setdefault(next(iter(blocks_around(module)), module), []).append(module)
     # A model that has a few stages of many blocks each is cut at those blocks.
     for name, inside in list(blocks.items()):
-        inner = [re.match(rf"{re.escape(name)}\.(.*?\.)??\d+(?=\.[^.]+\.)", module) for module in inside]
-        if len({each[0] for each in inner if each}) > 1:
+        inner = {block: [module] for module in inside if (block := _inner_block(module))}
+        if len(inner) > 1:
             del blocks[name]
-            blocks.update({each[0]: [module] for each, module in zip(inner, inside, strict=True) if each})
+            blocks.update(inner)
     outer = {each for name in blocks for each in modules_around(name)}
     layers = [name for name, inside in blocks.items() if inside == [name] and name not in outer]
     step = max(2, math.isqrt(len(layers)))
     runs: list[ModuleRun] = [(name,) for name, inside in blocks.items() if inside != [name] and name not in outer]
     return runs + [tuple(layers[first : first + step]) for first in range(0, len(layers), step)]
+
+
+def _inner_block(module: str) -> str | None:
+    """The second block that a module is in, if it lies at least two levels below that."""
+    blocks = blocks_around(module)
+    return blocks[1] if len(blocks) > 1 and module.count(".") >= blocks[1].count(".") + 2 else None

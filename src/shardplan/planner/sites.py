@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from enum import Enum
 from functools import lru_cache
 
 from shardplan.ir.graph import Graph, Node
+from shardplan.ir.names import blocks_around
 from shardplan.layout.pattern import fit
 from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.layout.sbp import without_partial
@@ -119,7 +119,8 @@ def _op_sites(graph: Graph) -> list[Site]:
 @lru_cache(maxsize=1 << 12)
 def _unnumbered(module: str) -> str:
     """A module's name without the numbers of the blocks that it is in. A number at the end is a layer's, and stays."""
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", module)
+    numbers = {block.count(".") for block in blocks_around(module) if block != module}
+    return ".".join("*" if at in numbers else part for at, part in enumerate(module.split(".")))
 
 
 @lru_cache(maxsize=1 << 12)
