@@ -23,6 +23,7 @@ def known_faults():
     assert split([5.0]).mean().item() == 5
     total = split([3, 4]).sum()
     assert total.sbp == (P,)
+    assert (split([1.0, 0.0, 0.0]).sum() * torch.tensor(torch.inf)).item() == torch.inf
     assert (total + 1).item() == 8
     assert (total.item(), total.tolist(), int(total), float(total), f"{total:02d}", total.numpy()) == (7,) * 4 + (
         "07",

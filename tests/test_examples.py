@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 WALKTHROUGH = ROOT / "docs/walkthrough.md"
 
 
@@ -64,11 +65,7 @@ def run_page(path, folder):
 
 @pytest.mark.parametrize(
     "path",
-    [
-        p
-        for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-        if "```python" in p.read_text() and p != WALKTHROUGH
-    ],
+    [p for p in PAGES if "```python" in p.read_text() and p != WALKTHROUGH],
     ids=lambda p: p.name,
 )
 def test_the_code_on_a_page_runs(ranks, path, tmp_path):

@@ -19,7 +19,7 @@ from shardplan.ops.registry import aten, kernel_overrides
 @pytest.fixture
 def forced(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(op, "pays", lambda: True)
+    monkeypatch.setattr(op, "enabled", lambda: True)
     monkeypatch.setattr(op, "LEAST", (1, 1, 1, 1))
     monkeypatch.setattr(cpu, "_TASK_WORK", 1)
     monkeypatch.setattr(cpu, "run", mock.Mock(wraps=cpu.run))
@@ -85,8 +85,8 @@ def test_other_calls_go_to_torch(forced):
 @pytest.mark.parametrize("own_products", [False, True])
 @pytest.mark.parametrize(("heads", "shared", "length", "scale"), [(6, 3, 530, None), (1, 1, 641, 3.0)])
 def test_attention_in_bands_gives_torchs_results(forced, monkeypatch, own_products, heads, shared, length, scale):
-    monkeypatch.setattr(op, "pays", lambda: own_products)
-    monkeypatch.setattr(attention, "pays", lambda: True)
+    monkeypatch.setattr(op, "enabled", lambda: own_products)
+    monkeypatch.setattr(attention, "enabled", lambda: True)
     monkeypatch.setattr(attention, "_SCORES", 2 * attention.BAND * length)
     q, k, v, grad = (torch.randn(2, length, n, 10).transpose(1, 2) for n in (heads, shared, shared, heads))
     options = {"attn_mask": torch.full((length, length), -torch.inf).triu(1), "scale": scale}

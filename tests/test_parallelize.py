@@ -222,8 +222,7 @@ def verify_a_wrong_rule():
     ):
         sp.rule(op)(lambda: doubled)
         sp.verify(*models.mlp(), strategy="data", machine=SLOW_CORES)
-    for clear in registry.on_change:
-        clear()
+    registry.rules_changed()
 
 
 def test_verify_names_the_first_tensor_that_differs(ranks):

@@ -152,7 +152,7 @@ def test_pins_take_patterns_of_parameters_and_modules():
         ({"pins": {"0.bias": S(1)}}, "does not fit 0.bias.*out of range"),
         ({"pins": {"0": (B, B)}}, "one SBP for each axis"),
         ({"pins": {"0": sp.P}}, "can't be a partial sum"),
-        ({"pins": ["0"]}, "pins must map"),
+        ({"pins": ["0"]}, "pins must be a mapping"),
         ({"optimizer": "lion"}, "Choose from 'adamw'"),
         ({"memory_limit": "24 gigs"}, 'text such as "24GiB"'),
         ({"wait_time": -1}, "wait_time must be a finite number"),

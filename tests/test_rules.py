@@ -28,8 +28,7 @@ def own_rules(monkeypatch):
     yield
     registry.entries.clear()
     registry.entries.update(before)
-    for clear in registry.on_change:
-        clear()
+    registry.rules_changed()
 
 
 @pytest.mark.parametrize("op", list(registry.entries), ids=str)
@@ -84,7 +83,9 @@ def works(op, *args, ranks=4):
     """The work of a call: whole, under each factor's split, and under P."""
     args = [torch.empty(each) if isinstance(each, tuple) else each for each in args]
     bound, mesh = registry.bind(call_of(op, args, {}, op(*args))), sp.Mesh(ranks)
-    names = {None: "whole"} | {c: c.factor if isinstance(c, Split) else "P" for c in (*bound.splits, *bound.linear)}
+    names = {None: "whole"} | {
+        c: c.factor if isinstance(c, Split) else "P" for c in (*bound.splits, *bound.declared_linear)
+    }
     return {name: bound.work(bound.signature((choice,), mesh), mesh) for choice, name in names.items()}
 
 
@@ -145,7 +146,7 @@ def test_matmul_signatures():
     a, b = torch.empty(4, 6), torch.empty(6, 8)
     bound = registry.bind(call_of(aten.mm.default, (a, b), {}, a @ b))
     choices = (Split("m"), Split("n"), Split("k"), Linear((0,)), Linear((1,)))
-    assert set(choices) == {*bound.splits, *bound.linear}
+    assert set(choices) == {*bound.splits, *bound.declared_linear}
     assert list(map(bound.sbps, choices)) == [(S(0), B, S(0)), (B, S(1), S(1)), (S(1), S(0), P), (P, B, P), (B, P, P)]
 
 

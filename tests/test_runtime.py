@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from support import models
-from support.compare import assert_same_gradients, loss_of, pair
+from support.compare import SLOW_CORES, assert_same_gradients, loss_of, pair
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -65,3 +65,19 @@ def misuse():
 
 def test_a_step_is_as_strict_as_autograd(ranks):
     ranks(2).run(misuse)
+
+
+class InfiniteScale(nn.Linear):
+    def forward(self, x, scale):
+        return (-super().forward(x).sum() * scale).exp()
+
+
+def scale_a_sum_by_infinity():
+    """Rank 1's term of the sum is 0."""
+    model, batch = InfiniteScale(1, 1, bias=False), (torch.tensor([[1.0], [0.0]]), torch.tensor(torch.inf))
+    nn.init.ones_(model.weight)
+    return sp.parallelize(model, batch, strategy="data", machine=SLOW_CORES)(*batch).item()
+
+
+def test_terms_are_summed_before_they_meet_a_number_that_may_be_infinite(ranks):
+    assert ranks(2).run(scale_a_sum_by_infinity) == [0.0, 0.0]

@@ -44,8 +44,9 @@ class Closing:
 
     def _add_family(self, root: Variable, members: list[Variable]) -> None:
         if root in self._reals:
-            for view in members if self._for_real else ():
-                self._add_view_of_source(view)
+            if self._for_real:
+                for view in members:
+                    self._add_view_of_source(view)
         elif len(members) == 1 and not isinstance(root, RealVariable):
             self._writer.refresh(only := members[0])
             self._outputs[only] = Output(only.value, only.meta, only.meta.requires_grad)

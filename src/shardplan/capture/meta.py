@@ -37,7 +37,8 @@ class TensorMeta:
     def __repr__(self) -> str:
         """The same on all ranks, each of which has its own device."""
         strides = [stride for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
-        return f"{self.dtype}{list(self.shape)} with strides {strides}" + " that requires grad" * self.requires_grad
+        trained = " that requires grad" if self.requires_grad else ""
+        return f"{self.dtype}{list(self.shape)} with strides {strides}{trained}"
 
 
 _metas: WeakValueDictionary[tuple[Any, ...], TensorMeta] = WeakValueDictionary()

@@ -78,14 +78,14 @@ class Recorder(DispatchMode):
                 return op(self.constants[operands[0]])
             raise NeedsValues(None if operands[0] in self._producers else operands[0])
         if op in _CHECKS:
-            return self._record(op, args, kwargs, None)
+            return self._record(op, args, kwargs, operands, None)
         result = self._results(op, args, kwargs)
         if declared := declared_form(op, args):
             self._update_statistics(declared, args, result)
         elif (value := rewrite(self, op, args, kwargs, result)) is not None:
             self._bind(result, value)
-        elif next(tensors_in([result]), None) is not None:
-            self._record(op, args, kwargs, result)
+        elif any(isinstance(x, Tensor) for x in as_sequence(result)):
+            self._record(op, args, kwargs, operands, result)
         elif result is None and op.namespace != "aten":
             raise CaptureError(f"runs {op}, which returns nothing")
         return result
@@ -97,19 +97,18 @@ class Recorder(DispatchMode):
             raise NeedsValues from None
         except REFUSALS as error:
             raise refusal(error) from None
-        if any(type(x) is not Shadow for x in tensors_in([result])):
+        if any(isinstance(x, Tensor) and type(x) is not Shadow for x in as_sequence(result)):
             raise CaptureError("makes a sparse, quantized or lazily conjugated tensor")
         return result
 
     def emit(self, op: Op, *args: Any, **kwargs: Any) -> Any:
         """Record an op that torch did not call itself."""
         result = self._results(op, args, kwargs)
-        self._record(op, args, kwargs, result)
+        self._record(op, args, kwargs, list(map(self.value, tensors_in((*args, *kwargs.values())))), result)
         return result
 
-    def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: list[int], result: Any) -> None:
         call = call_of(op, args, kwargs, result)
-        inputs = tuple(map(self.value, tensors_in((*args, *kwargs.values()))))
         outputs = tuple(self.add_value(x) for x, spec in zip(as_sequence(result), call.outputs, strict=True) if spec)
         draw = same_rng_as = None
         if draws(op, args, kwargs):
@@ -119,7 +118,7 @@ class Recorder(DispatchMode):
         elif "backward" in schema.base_name(op) and (seed := replayed_draw(op, args, kwargs)) is not None:
             same_rng_as = self._producers[self.value(seed)]
         self._producers.update(dict.fromkeys(outputs, len(self.nodes)))
-        self.nodes.append(Node(call, inputs, outputs, "", self.backward, draw, same_rng_as))
+        self.nodes.append(Node(call, tuple(inputs), outputs, "", self.backward, draw, same_rng_as))
 
     def _update_statistics(self, declared: Op, args: Sequence[Any], result: Any) -> None:
         for running in args[3:5]:

@@ -138,7 +138,8 @@ class Rehearsal(Recording):
             return self._require_grad(args[0], *args[1:], **kwargs)
         if function is torch.autograd.grad:
             outputs, inputs = (tensors_among(each) for each in args[:2])
-            return tuple(self._depending_on([*outputs, x] * bool(kwargs.get("create_graph")), x, None) for x in inputs)
+            is_twice = kwargs.get("create_graph")
+            return tuple(self._depending_on([*outputs, x] if is_twice else [], x, None) for x in inputs)
         return self._run_on_copies(function, args, kwargs)
 
     def _require_grad(self, x: Tensor, requires_grad: bool = True) -> Tensor:

@@ -93,7 +93,8 @@ def plain_outputs(tape: Tape) -> frozenset[int]:
     plain = []
     for position, output in enumerate(tape.outputs):
         if output.target is not None:
-            plain += [position] * (not is_global[tape.sources[output.target].value])
+            if not is_global[tape.sources[output.target].value]:
+                plain.append(position)
         elif not output.is_view and not (output.meta.shape and is_global[output.value]):
             plain.append(position)
     return frozenset(plain)
@@ -131,9 +132,8 @@ class _Builder:
         values = {slot: self.value_of[value] for slot, value in enumerate(entry.operands)}
         indices: list[int] = []
         for node in fragment.nodes:
-            if not node.backward:
-                indices.append(len(self.nodes))
-                self._add_node(node, fragment, entry, values, indices)
+            indices.append(len(self.nodes))
+            self._add_node(node, fragment, entry, values, indices)
         for value, output in zip(entry.results, fragment.outputs, strict=True):
             self.value_of.setdefault(value, self._value(output, fragment, values))
         return values, indices

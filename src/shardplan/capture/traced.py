@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
@@ -25,12 +26,15 @@ from shardplan.capture.recorder import Recorder, refusal
 from shardplan.comm.agreement import digest
 from shardplan.ir.graph import Graph
 from shardplan.layout.shards import Shape
-from shardplan.layout.strides import dense_strides
+from shardplan.layout.strides import dense_strides, memory_order
 from shardplan.ops.pins import PIN
 from shardplan.ops.registry import as_sequence, aten
 
 Tangents = tuple[Shape | None, ...]
 """For each result, the strides of the gradient that arrives there, if one does."""
+
+_likely_orders: LRUCache[Any, list[Shape | None]] = LRUCache(1 << 10)
+"""For a kind of call, how the dims of its results' gradients last lay. Starting from that mostly saves a trace."""
 
 
 class Result(NamedTuple):
@@ -54,10 +58,10 @@ class Traced:
         run = _Run(invocation, metas, None)
         self.results, self.container, self.returned = run.results, run.container, run.returned
         """`returned` has for each item a result's index, or ~slot for an operand itself, or None."""
-        self.forward = run.fragment
-        """With a backward from every result that requires a gradient."""
-        self._fragments = {run.tangents: run.fragment}
-        nodes = self.forward.nodes
+        self.forward = run.forward
+        """A fragment without a backward."""
+        self._fragments, self._kind = {run.tangents: run.fragment}, run.kind
+        nodes = run.fragment.nodes
         self.writes = [result.written for result in self.results if result.written is not None]
         self.draws = any(node.draw for node in nodes)
         self.checks = any(not node.outputs for node in nodes)
@@ -69,6 +73,8 @@ class Traced:
     def fragment(self, tangents: Tangents) -> Graph:
         """Its forward has the nodes and values of `forward`'s."""
         if tangents not in self._fragments:
+            pairs = zip(tangents, self.results, strict=True)
+            _likely_orders[self._kind] = [each and memory_order(result.meta.shape, each) for each, result in pairs]
             self._fragments[tangents] = _Run(self.invocation, self.metas, tangents).fragment
         return self._fragments[tangents]
 
@@ -127,19 +133,34 @@ class _Run:
                 name = invocation.name
                 if not any(x is not None for x in self.returned) or (name.endswith("_") and not name.endswith("__")):
                     raise NotAnOp("is about the tensors that it is given")
-            usual = (dense_strides(r.meta.shape, r.meta.order) if r.meta.requires_grad else None for r in self.results)
-            self.tangents = tuple(usual) if tangents is None else tangents
+            self.forward = self._graph(outputs, {}, {})
+            self.kind = invocation.name, *(each.outline() for each in (*metas, *(r.meta for r in self.results)))
+            self.tangents = self._likely_tangents() if tangents is None else tangents
             seeds, found = self._backward(tensors)
-        self.fragment = Graph(
-            recorder.values,
-            recorder.strides,
-            recorder.nodes,
+        self.fragment = self._graph(outputs, seeds, found)
+
+    def _graph(self, outputs: list[int], seeds: dict[int, int], found: dict[int, int]) -> Graph:
+        """Of what has been recorded so far."""
+        recorder = self._recorder
+        return Graph(
+            tuple(recorder.values),
+            tuple(recorder.strides),
+            tuple(recorder.nodes),
             parameters={},
-            arguments=range(len(metas)),
+            arguments=range(len(self._metas)),
             outputs=outputs,
-            constants=recorder.constants,
+            constants=dict(recorder.constants),
             tangents=seeds,
             gradients=found,
+        )
+
+    def _likely_tangents(self) -> Tangents:
+        """One for each result that requires a gradient, so that a backward that can't be traced shows at once."""
+        metas = [result.meta for result in self.results]
+        orders = _likely_orders.get(self.kind) or [None] * len(metas)
+        return tuple(
+            dense_strides(meta.shape, order or meta.order) if meta.requires_grad else None
+            for meta, order in zip(metas, orders, strict=True)
         )
 
     def _guarded(self, torch_code: Callable[[], Any]) -> Any:

@@ -257,8 +257,7 @@ class Step:
                 strides and (resizing.strides(a.meta.spec.shape, strides) or _dense_like(strides, a.meta, b.meta))
                 for strides, a, b in zip(tangents, old.results, new.results, strict=True)
             )
-            if (fragment := old.fragment(tangents)) is not old.forward:
-                _add_fragments(resizing, fragment, new.fragment(resized))
+            _add_fragments(resizing, old.fragment(tangents), new.fragment(resized))
         for call in stitched.sums:
             resizing.add_sum(call)
 

@@ -76,7 +76,7 @@ class Twice:
     def _run_with_draws(self, entry: Entry, key: int, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         fragment = entry.traced.forward
         values = dict(enumerate(operands)) | dict(fragment.constants)
-        for node in (node for node in fragment.nodes if not node.backward):
+        for node in fragment.nodes:
             tensors = [values[value] for value in node.inputs]
             if node.draw is not None:
                 results = _drawn_again(node, tensors, self._draws.get((key, node.draw[1])))

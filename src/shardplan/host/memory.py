@@ -67,7 +67,9 @@ def return_freed_memory() -> None:
 
 def return_library_pages(name: str) -> None:
     """Take a library's unchanged pages out of resident memory. Any that it needs again are read back from its file."""
-    for each in psutil.Process().memory_maps(grouped=False) if psutil.LINUX else ():
+    if not psutil.LINUX:
+        return
+    for each in psutil.Process().memory_maps(grouped=False):
         if name in os.path.basename(each.path).lower() and "w" not in each.perms and not (each.anonymous or each.swap):
             start, end = (int(address, 16) for address in each.addr.split("-"))
             _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

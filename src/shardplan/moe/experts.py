@@ -74,7 +74,8 @@ def forward(
         if up.shape[1] > width:
             active.mul_(hidden[:, width:])
         block.times(active.mul_(scales[block.rows]), down.mT, out[block.rows])
-        kept += [hidden] * keep
+        if keep:
+            kept.append(hidden)
     ticket = x.new_zeros((), dtype=torch.uint8)
     if keep:
         travelled = rows if routes.travels else None

@@ -45,7 +45,7 @@ def call_of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any)
         else None
         for index, each in enumerate(results)
     )
-    return Call(op, mapped(describe, tuple(args)), mapped(describe, dict(kwargs)), outputs)
+    return Call(op, mapped(describe, tuple(args)), mapped(describe, dict(kwargs)) if kwargs else {}, outputs)
 
 
 @cache

@@ -63,12 +63,16 @@ def rule(*ops: Any, samples: Sequence[Sample] = ()) -> Callable[[RuleFunction], 
                 by_tag[op] = entry
             else:
                 entries.update(dict.fromkeys(pure_overloads(op), entry))
-        global version
-        version += 1
-        bind.cache_clear()
+        rules_changed()
         return function
 
     return register
+
+
+def rules_changed() -> None:
+    global version
+    version += 1
+    bind.cache_clear()
 
 
 def pure_overloads(op: Any) -> list[Op]:

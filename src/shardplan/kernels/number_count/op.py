@@ -72,8 +72,9 @@ def _run(numbers: Tensor, upper_range: int) -> Tensor:
         inside = (numbers >= 0) & (numbers < upper_range)
         return numbers.new_zeros(upper_range).index_add_(0, (numbers * inside).flatten(), inside.flatten().to(numbers))
     counts = numbers.new_zeros(upper_range)
-    for matrix in _matrices(numbers) if numbers.numel() else ():
-        add_counts(matrix, counts)
+    if numbers.numel():
+        for matrix in _matrices(numbers):
+            add_counts(matrix, counts)
     return counts
 
 
