@@ -7,7 +7,7 @@ are equal, and the dims lie in the same order.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -49,8 +49,8 @@ _known: LRUCache[Any, tuple[type | None, list[_Result | None]]] = LRUCache(1 << 
 def shadow_results(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if (schema.is_view(op) or op is aten._unsafe_view.default) and not any(isinstance(x, Tensor) for x in args[1:]):
         return _view(op, args[0], args[1:], kwargs)
-    if op is aten._grouped_mm.default:
-        return _grouped_product(**schema.named_arguments(op, args, kwargs))
+    if (formula := _FORMULAS.get(op)) and (result := formula(*args, **kwargs)) is not None:
+        return result
     takes_sizes = _size_arguments(op)
     if takes_sizes is None:
         return mapped(_shadow_of, results_of(op, args, kwargs, mapped, view=False))
@@ -81,11 +81,44 @@ def _view(op: Op, x: Tensor, rest: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return _shadow_of(result, x.device) if isinstance(result, Tensor) else [_shadow_of(y, x.device) for y in result]
 
 
-def _grouped_product(self: Tensor, mat2: Tensor, offs: Any, bias: Any, out_dtype: torch.dtype | None) -> Tensor:
+def _grouped_product(self: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
     """A fake tensor takes only the dtype of the GPU's kernel, where a real one takes any."""
     groups = () if self.ndim != mat2.ndim else (len(offs),) if self.ndim == 2 else (len(self),)
     shape = (*groups, self.shape[-2], mat2.shape[-1])
     return shadow(shape, dense_strides(shape), 0, out_dtype or self.dtype, self.device)
+
+
+def _concatenated(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    """From four dims on, the result may have its channels last."""
+    first = tensors[0]
+    if not -first.ndim <= dim < first.ndim < 4:
+        return None
+    dim %= first.ndim
+    if len({(x.ndim, x.shape[:dim], x.shape[dim + 1 :], x.dtype, x.device) for x in tensors}) > 1:
+        return None
+    shape = (*first.shape[:dim], sum(x.shape[dim] for x in tensors), *first.shape[dim + 1 :])
+    return shadow(shape, dense_strides(shape), 0, first.dtype, first.device)
+
+
+def _padded(x: Tensor, pad: Sequence[int], value: Any = 0) -> Tensor | None:
+    if x.ndim >= 4 or len(pad) % 2 or not 0 < len(pad) <= 2 * x.ndim or min(pad) < 0 or not max(pad):
+        return None
+    shape = [size + sum(pad[2 * back : 2 * back + 2]) for back, size in enumerate(reversed(x.shape))][::-1]
+    return shadow(shape, dense_strides(shape), 0, x.dtype, x.device)
+
+
+def _range(end: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor | None:
+    is_plain = type(end) is int and end >= 0 and dtype in (None, torch.int64) and device == torch.device("cpu")
+    return shadow((end,), (1,), 0, torch.int64, device) if is_plain else None
+
+
+_FORMULAS: dict[Op, Callable[..., Tensor | None]] = {
+    aten._grouped_mm.default: _grouped_product,
+    aten.cat.default: _concatenated,
+    aten.constant_pad_nd.default: _padded,
+    aten.arange.default: _range,
+}
+"""For ops that compute new sizes. None leaves a call to fake tensors."""
 
 
 @cache

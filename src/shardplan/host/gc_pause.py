@@ -4,6 +4,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+_MANY = 15_000
+
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
@@ -14,4 +16,6 @@ def gc_paused() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            if gc.get_count()[0] > _MANY:
+                gc.collect(1)  # Left alone, it would walk the new objects twice: once for each young generation.
             gc.enable()

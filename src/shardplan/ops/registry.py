@@ -19,6 +19,7 @@ from shardplan.layout.signatures import BoundRule, Linear, unsplit
 from shardplan.ops.samples import Sample
 
 aten = torch.ops.aten
+_SEQUENCES = (list, tuple)
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Rule | None])
 
 
@@ -94,7 +95,7 @@ def entry_for(op: Op) -> RuleEntry | None:
 
 def as_sequence(item: Any) -> Sequence[Any]:
     """An op's argument or result as a sequence: itself if it is one, and else a tuple that holds it."""
-    return item if isinstance(item, list | tuple) else (item,)
+    return item if isinstance(item, _SEQUENCES) else (item,)
 
 
 def tensor_arguments(op: Op, named: Mapping[str, Any]) -> list[tuple[int, Any]]:
