@@ -1,59 +1,64 @@
-"""Running the experts of transformers' models as our op, which has rules, wherever they are recorded or sharded."""
+"""Running the experts of transformers' models as our op, which has rules."""
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardplan.capture.stand_in import thread
-from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.moe.experts import experts
 
 _MODULE = "transformers.integrations.moe"
-_ACTIVATIONS = {
-    **dict.fromkeys(["SiLU", "SiLUActivation"], "silu"),
-    **dict.fromkeys(["GELUTanh", "NewGELUActivation"], "gelu_tanh"),
-    "GELUActivation": "gelu",
-    "ReLU": "relu",
-}
-_OTHER_FORMS = ("has_bias", "has_post_expert_norm", "_is_expert_parallel")
 
 
-def take_over_experts() -> None:
-    """All of transformers' experts look up their implementation in one table. Plain models still get their own."""
-    table = getattr(sys.modules.get(_MODULE), "ALL_EXPERTS_FUNCTIONS", None)
-    if table is not None and "get_interface" not in vars(table):
-        look_up = table.get_interface
-        table.get_interface = lambda name, default: partial(_forward, look_up(name, default))
+def expert_modules(model: nn.Module) -> list[nn.Module]:
+    """Those whose forward only hands over to transformers' common implementations."""
+    if _MODULE not in sys.modules:
+        return []
+    kinds = set(filter(_has_common_forward, {type(module) for module in model.modules()}))
+    return [module for module in model.modules() if type(module) in kinds and "forward" not in vars(module)]
 
 
-def _forward(theirs: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    down = getattr(module, "down_proj", None)
-    ours = isinstance(down, GlobalTensor) or (isinstance(down, Tensor) and thread.recording is not None)
-    if not ours or not (activation := _activation(module)):
-        return theirs(module, *args, **kwargs)
+def _has_common_forward(kind: type[nn.Module]) -> bool:
+    theirs, forward = sys.modules[_MODULE], inspect.getattr_static(kind, "forward")
+    if not inspect.isfunction(forward) or forward.__globals__ is not vars(theirs):
+        return False
+    return inspect.getclosurevars(forward).nonlocals["experts_interface"] is theirs.ALL_EXPERTS_FUNCTIONS
 
-    def run(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        up = module.gate_up_proj if getattr(module, "has_gate", True) else module.up_proj
-        matrices = [each.mT if module.is_transposed else each for each in (up, module.down_proj)]
-        return experts(hidden_states, top_k_index, top_k_weights, matrices[0], matrices[1], activation).to(
-            hidden_states.dtype
-        )
 
-    return run(*args, **kwargs)
+def experts_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """The forward for one of `expert_modules`."""
+    activation = _activation(module)
+    if activation is None:
+        return type(module).forward(module, *args, **kwargs)
+    return _as_our_op(module, activation, *args, **kwargs)
+
+
+def _as_our_op(
+    module: Any, activation: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+    if module.is_transposed:
+        up, down = up.mT, down.mT
+    return experts(hidden_states, top_k_index, top_k_weights, up, down, activation).to(hidden_states.dtype)
 
 
 def _activation(module: Any) -> str | None:
     """None if the experts compute anything but what our op does."""
-    gate = getattr(module._apply_gate, "__func__", None)
-    usual = gate is getattr(sys.modules[_MODULE], "_default_apply_gate", False) and getattr(
-        module, "is_concatenated", True
-    )
-    if not usual or any(getattr(module, name, False) for name in _OTHER_FORMS):
+    from transformers import activations
+    from transformers.integrations.moe import _default_apply_gate
+
+    has_usual_gate = inspect.getattr_static(module, "_apply_gate") is _default_apply_gate and module.is_concatenated
+    if not has_usual_gate or module.has_bias or module.has_post_expert_norm or module._is_expert_parallel:
         return None
-    kind = type(getattr(module, "act_fn", None))
-    return _ACTIVATIONS.get(kind.__name__) if kind.__module__.startswith(("torch.", "transformers.")) else None
+    names: dict[type, str] = {
+        nn.SiLU: "silu",
+        activations.SiLUActivation: "silu",
+        activations.GELUTanh: "gelu_tanh",
+        activations.NewGELUActivation: "gelu_tanh",
+        activations.GELUActivation: "gelu",
+        nn.ReLU: "relu",
+    }
+    return names.get(type(module.act_fn))

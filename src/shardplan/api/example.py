@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from shardplan._torch import modules
-from shardplan.adapters.experts import take_over_experts
+from shardplan.adapters.libraries import HOOK_PACKAGES
+from shardplan.api.adapted import adapt_experts
 from shardplan.capture.copies import copies, without_global_hooks
 from shardplan.capture.indices import check_indices
 from shardplan.capture.rehearsal import CantPlan, Rehearsal
@@ -94,7 +95,6 @@ def rehearse(
 
     The script's hooks are left out, unless the model needs them.
     """
-    take_over_experts()
     tables = (*modules.global_hook_tables(), *(x for each in model.modules() for x in modules.hook_tables(each)))
     if any(tables):
         with contextlib.suppress(ShardplanError), without_global_hooks():
@@ -108,7 +108,7 @@ def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with
     same_generators = rng.restoring(rng.generators_of(rehearsal.device), python=True)
     with same_generators, torch.inference_mode(False), torch.enable_grad(), contextlib.closing(rehearsal):
         try:
-            graph = _graph(rehearsal, *copies(model, arguments, with_hooks))
+            graph = _graph(rehearsal, *copies(model, arguments, with_hooks, HOOK_PACKAGES))
         except CantPlan as error:
             obstacle = f"{error}{where_raised(error.__cause__ or error)}"
         writes = rehearsal.writer.checkpoint_writes
@@ -121,6 +121,7 @@ def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with
 
 
 def _graph(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments) -> Graph:
+    adapt_experts(model)
     try:
         with rehearsal.recording():
             returned = model(*arguments[0], **arguments[1])

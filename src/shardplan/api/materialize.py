@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from shardplan._torch import autograd, modules
+from shardplan.adapters.initialisation import initialiser_of
 from shardplan.api.held import held_data
 from shardplan.api.sharding import replace_parameter, restore_parameter
 from shardplan.api.shared_memory import model_aliases
 from shardplan.checkpoint.weights import Weights
 from shardplan.comm import rng
 from shardplan.comm.agreement import failing_together
-from shardplan.comm.job import Job, JobMesh
+from shardplan.comm.job import JobMesh
 from shardplan.eager.creation import allocate
 from shardplan.eager.global_tensor import GlobalTensor
-from shardplan.errors import ShardplanError, ShardplanWarning, first_few
+from shardplan.errors import ShardplanError
 from shardplan.ir.names import modules_around
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import replicated
@@ -40,31 +40,6 @@ def tensor_names(model: nn.Module) -> dict[str, list[str]]:
 def _tensor(model: nn.Module, name: str) -> Tensor:
     owner, _, leaf = name.rpartition(".")
     return getattr(model.get_submodule(owner), leaf)
-
-
-def match_weights(job: Job, model: nn.Module, weights: Weights) -> dict[str, str]:
-    """The key of each parameter and persistent buffer. Only a head on a Hugging Face base model may be missing."""
-    prefix, stored, keys, missing = getattr(model, "base_model_prefix", ""), model.state_dict(), {}, []
-    for name, names in tensor_names(model).items():
-        if name in stored and (key := weights.key_for(names, prefix)):
-            if weights.shapes[key] != (shape := tuple(stored[name].shape)):
-                raise ShardplanError(
-                    f"{key} has the shape {weights.shapes[key]} in {weights.path}, but the model's {name} has {shape}. "
-                    "Build the model from the config that the weights were saved with."
-                )
-            keys[name] = key
-        elif name in stored and not name.endswith("num_batches_tracked"):
-            missing.append(name)
-    headless = (
-        prefix and hasattr(model, prefix) and not any(n.startswith(prefix) and "pooler" not in n for n in missing)
-    )
-    text = f"{weights.path} lacks {first_few(missing, 4)}"
-    if missing and not (headless and keys):
-        spare = [key for key in weights.shapes if key not in keys.values()]
-        raise ShardplanError(f"{text}.{f' It has {spare[0]} instead.' if spare else ''} Pass this model's weights.")
-    if missing and job.rank == 0:
-        warnings.warn(f"{text}, so the model initialises them.", ShardplanWarning, stacklevel=3)
-    return keys
 
 
 def materialize(
@@ -138,9 +113,8 @@ def _initialise(model: nn.Module, names: Collection[str]) -> None:
         for prefix, module in (item for item in tree if item[0] in around):
             if convention == "_init_weights":  # The nearest model around a module initialises it.
                 owners = (by_name[each] for each in (prefix, *modules_around(prefix), ""))
-                if initialise := next(
-                    (getattr(each, convention) for each in owners if hasattr(each, convention)), None
-                ):
+                methods = (initialiser_of(each) or getattr(each, convention, None) for each in owners)
+                if initialise := next(filter(None, methods), None):
                     initialise(module)
             elif hasattr(module, convention) and not hasattr(module, "_init_weights"):
                 getattr(module, convention)()

@@ -14,16 +14,16 @@ from torch import nn
 
 from shardplan._torch.fake import compiler_is_imported
 from shardplan._torch.inductor import missing_compiler
+from shardplan.adapters.loading import PretrainedWeights, match_weights
 from shardplan.api import planning
+from shardplan.api.adapted import adapt_experts, adapt_saving
 from shardplan.api.example import Capture, arguments_of, device_of, rehearse, whole_indices
-from shardplan.api.materialize import match_weights, materialize
+from shardplan.api.materialize import materialize, tensor_names
 from shardplan.api.optimizers import prefer_fused_optimizers
 from shardplan.api.plans import Plan
 from shardplan.api.sharding import shard_model, sharding_facts
 from shardplan.api.shared_memory import with_shared_layouts
 from shardplan.calibrate import measure
-from shardplan.checkpoint.weights import Weights
-from shardplan.checkpoint.whole import save_pretrained
 from shardplan.comm.agreement import all_gather_object, broadcast_object, failing_together, require_same
 from shardplan.comm.default_job import default_job
 from shardplan.comm.job import Job
@@ -33,7 +33,6 @@ from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, call_facts, describe
 from shardplan.engine.leaves import Arguments
 from shardplan.engine.local_inputs import check_inputs, join_arguments
-from shardplan.engine.methods import WeakMethod
 from shardplan.engine.model import ParallelModel, Setup
 from shardplan.errors import ShardplanError, ShardplanWarning, ranks_text
 from shardplan.executor.step import Target
@@ -96,11 +95,11 @@ def parallelize(
         is_limited = bool(request.config.memory_limit) or chosen.memory_limit not in (None, machine.memory)
         target = Target(job.on(chosen.mesh), None, returns_memory=is_limited and request.device.type == "cpu")
         _shard(model, request, chosen, target)
+        adapt_experts(model)
         setup = Setup(chosen, target, request.device, request.padding, compiled, request.config.ignore_pins)
         ParallelModel(setup, captured.library, captured.checkpoint_writes).install(model)
         prefer_fused_optimizers()
-        if hasattr(type(model), "save_pretrained"):
-            vars(model)["save_pretrained"] = WeakMethod(model, _save_pretrained)
+        adapt_saving(model)
     return model
 
 
@@ -114,7 +113,7 @@ class _Request(NamedTuple):
     plan: Plan | None
     padding: Padding | None
     """None unless inputs are local."""
-    weights: Weights | None
+    weights: PretrainedWeights | None
     weight_keys: Mapping[str, str]
 
 
@@ -137,8 +136,8 @@ def _checked_request(
         given = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
         _check(job, model, mesh, given, config)
         check_inputs(inputs, padding)
-        stored = None if weights is None else Weights(weights)
-        keys = match_weights(job, model, stored) if stored else {}
+        stored = None if weights is None else PretrainedWeights(weights)
+        keys = match_weights(job, model, tensor_names(model), stored) if stored else {}
         facts = {"mesh": mesh, "inputs": inputs, "padding": padding, "the device": device.type, **vars(config)}
         facts |= {"the number of tensors that weights has for the model": len(keys), **_model_facts(model)}
         facts |= sharding_facts(model)
@@ -198,10 +197,6 @@ def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> N
     shard_model(model, plan, target.job_mesh, request.device)
     if request.device.type == "cpu":
         return_freed_memory()
-
-
-def _save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    save_pretrained(default_job(), model, *args, **kwargs)
 
 
 def _device(model: nn.Module, wanted: Any) -> torch.device:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -17,8 +17,6 @@ from shardplan.capture.invocation import function_name
 from shardplan.capture.modules import ModuleCall
 
 _CANT_COPY = (TypeError, ValueError, RuntimeError, AttributeError, copy.Error, pickle.PicklingError)
-_LIBRARIES = ("torch", "transformers", "peft")
-"""Their hooks are part of how a model computes, and keep to the call that they serve."""
 
 
 class _SharingTensors(TorchFunctionMode):
@@ -27,8 +25,11 @@ class _SharingTensors(TorchFunctionMode):
         return args[0] if is_copy else function(*args, **kwargs or {})
 
 
-def copies(model: nn.Module, arguments: Any, with_hooks: bool) -> tuple[nn.Module, Any]:
-    """Of the model and its arguments. What can't be copied, such as an open file, is shared."""
+def copies(model: nn.Module, arguments: Any, with_hooks: bool, packages: Collection[str]) -> tuple[nn.Module, Any]:
+    """Of the model and its arguments. What can't be copied, such as an open file, is shared.
+
+    The hooks of torch and of `packages` are part of how a model computes, so they stay in any case.
+    """
     named = [(name, m) for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)]
     memo: dict[int, Any] = {id(x): x for x in (*model.parameters(), *model.modules())}
     memo |= {id(module): object.__new__(type(module)) for _, module in named}
@@ -40,7 +41,7 @@ def copies(model: nn.Module, arguments: Any, with_hooks: bool) -> tuple[nn.Modul
             vars(twin).update({key: _copy(x, memo) for key, x in attributes.items() if not _is_ours(x)})
             ModuleCall(twin, name)
             for table in () if with_hooks else modules.hook_tables(twin):
-                for key in [key for key, hook in table.items() if not _is_part_of_model(hook, twins)]:
+                for key in [key for key, hook in table.items() if not _is_part_of_model(hook, twins, packages)]:
                     del table[key]
         args, kwargs = arguments
         return memo[id(model)], (tuple(_copy(x, memo) for x in args), {k: _copy(x, memo) for k, x in kwargs.items()})
@@ -61,9 +62,9 @@ def _is_ours(attribute: Any) -> bool:
     return type(attribute).__module__.startswith("shardplan.engine")
 
 
-def _is_part_of_model(hook: Any, twins: set[int]) -> bool:
+def _is_part_of_model(hook: Any, twins: set[int], packages: Collection[str]) -> bool:
     package = (getattr(hook, "__module__", None) or "").partition(".")[0]
-    return package in _LIBRARIES or id(getattr(hook, "__self__", None)) in twins
+    return package in ("torch", *packages) or id(getattr(hook, "__self__", None)) in twins
 
 
 @contextlib.contextmanager

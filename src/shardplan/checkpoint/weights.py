@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -16,17 +13,7 @@ from shardplan.comm.job import JobMesh
 from shardplan.errors import ShardplanError
 from shardplan.ir import files
 from shardplan.layout.sbp import Layout
-from shardplan.layout.shards import Range, Shape
-
-_OLD_NAMES = {"weight": "gamma", "bias": "beta"}
-# transformers stores each expert's matrices apart, and stacks them when it loads.
-_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(\w+)\.weight")
-_STACKED = {
-    **dict.fromkeys(["w1", "gate_proj"], ("gate_up_proj", 0)),
-    **dict.fromkeys(["w3", "up_proj"], ("gate_up_proj", 1)),
-    **dict.fromkeys(["w2", "down_proj"], ("down_proj", 0)),
-}
-"""The tensor that each matrix goes to, and which part of it."""
+from shardplan.layout.shards import Shape
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -49,7 +36,7 @@ def _files_in(path: Path) -> list[Path]:
 
 
 class Weights:
-    """A safetensors file, or a Hugging Face folder of them."""
+    """A safetensors file, or a folder of them."""
 
     def __init__(self, path: files.PathLike) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -64,32 +51,6 @@ class Weights:
                         f"{key} is in both {self._pieces[key][0].path} and {each}. Pass one of the files."
                     )
                 self.shapes[key], self._pieces[key] = spec.shape, [Piece(each, offset, spec.dtype, runs_of(spec.shape))]
-        self._stack_experts()
-
-    def _stack_experts(self) -> None:
-        found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
-        for key, shape in self.shapes.items():
-            if (match := _EXPERT.fullmatch(key)) and match[3] in _STACKED and len(shape) == 2:
-                name, part = _STACKED[match[3]]
-                found[f"{match[1]}.{name}"][int(match[2]), part] = key
-        for name, keys in found.items():
-            experts, parts = (max(each) + 1 for each in zip(*keys, strict=True))
-            (rows, columns), *others = {self.shapes[key] for key in keys.values()}
-            if len(keys) == experts * parts and not others and name not in self.shapes:
-                self.shapes[name] = experts, parts * rows, columns
-                self._pieces[name] = [
-                    self._pieces[key][0]._replace(
-                        runs=[[Range(expert, 1)], [Range(part * rows, rows)], [Range(0, columns)]]
-                    )
-                    for (expert, part), key in keys.items()
-                ]
-
-    def key_for(self, names: Sequence[str], prefix: str) -> str | None:
-        """The key of the tensor that has these names. As in transformers, either may lack the base model's `prefix`."""
-        names = [*names, *(name.removeprefix(f"{prefix}.") for name in names), *(f"{prefix}.{name}" for name in names)]
-        old = [f"{owner}.{_OLD_NAMES.get(leaf)}" for owner, _, leaf in (name.rpartition(".") for name in names)]
-        old += [name.replace(".mlp.", ".block_sparse_moe.") for name in names]
-        return next((key for key in (*names, *old) if key in self.shapes), None)
 
     def read(self, key: str, local: Tensor, layout: Layout, job_mesh: JobMesh) -> None:
         """Fill `local` with this rank's shard."""

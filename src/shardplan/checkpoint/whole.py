@@ -1,4 +1,4 @@
-"""A model's weights as ordinary whole tensors: in memory, in a Hugging Face folder, or exported from a checkpoint."""
+"""A model's weights as ordinary whole tensors: in memory, or exported from a checkpoint."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ def full_state_dict(job: Job, model: nn.Module) -> dict[str, Any]:
     with failing_together(job, "full_state_dict"):
         if not isinstance(model, nn.Module):
             raise ShardplanError(f"full_state_dict takes a torch.nn.Module, not a {type(model).__name__}.")
-    return _gathered(job, unwrapped(model).state_dict(keep_vars=True), keep=True)
+    return gathered(job, unwrapped(model).state_dict(keep_vars=True), keep=True)
 
 
-def _gathered(job: Job, state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+def gathered(job: Job, state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
     """Tied weights stay one tensor."""
     require_same(
         job, {"the call": "gathering a model", "its keys": list(state)}, "Every rank must gather the same model."
@@ -47,16 +47,6 @@ def _gathered(job: Job, state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
             x = wholes[memory]
         result[key] = x
     return result
-
-
-def save_pretrained(
-    job: Job, model: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any
-) -> None:
-    """Stands in for the method of a parallelized model. Every rank must call it; rank 0 writes."""
-    whole = _gathered(job, model.state_dict(keep_vars=True) if state_dict is None else state_dict, keep=job.rank == 0)
-    with failing_together(job, "save_pretrained", alone=True):
-        if job.rank == 0:
-            type(model).save_pretrained(model, *args, state_dict=whole, **kwargs)
 
 
 def export(path: files.PathLike, out: files.PathLike, name: str | None = None) -> Path:
