@@ -62,16 +62,27 @@ class Tiny(NamedTuple):
 
 def build(model_type: str) -> Tiny:
     """In float64 if the model runs in it, else in float32. Raises if it trains in neither."""
-    torch.manual_seed(0)
-    model = _model(model_type)
-    make_batch = TYPES[model_type].make_batch
-    if make_batch in (batches.image_text, batches.audio_text):
-        make_batch = partial(make_batch, places=_places(model, make_batch))
+    model, make_batch = _model_and_batches(model_type)
     data = [make_batch(model), make_batch(model)]
     try:
         return _checked(model, data, torch.float64)
     except Exception:
         return _checked(model, data, torch.float32)
+
+
+def model_and_batch(model_type: str) -> tuple[nn.Module, Batch]:
+    """In float32, with no check that it trains."""
+    model, make_batch = _model_and_batches(model_type)
+    return model, make_batch(model)
+
+
+def _model_and_batches(model_type: str) -> tuple[nn.Module, Callable[[nn.Module], Batch]]:
+    torch.manual_seed(0)
+    model = _model(model_type)
+    make_batch = TYPES[model_type].make_batch
+    if make_batch in (batches.image_text, batches.audio_text):
+        make_batch = partial(make_batch, places=_places(model, make_batch))
+    return model, make_batch
 
 
 def step(model: nn.Module, batch: Batch) -> dict[str, Tensor]:

@@ -1,86 +1,94 @@
-"""Finding a model's tensors in the files that transformers writes."""
+"""What `from_pretrained` does beside converting tensors. For any other model, each function here does nothing."""
 
 from __future__ import annotations
 
 import re
-import warnings
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
+import torch
 from torch import nn
 
+from shardplan.adapters import hub
 from shardplan.adapters.libraries import is_transformers_model
-from shardplan.checkpoint.weights import Weights
-from shardplan.comm.job import Job
-from shardplan.errors import ShardplanError, ShardplanWarning, first_few
 from shardplan.ir import files
-from shardplan.layout.shards import Range
 
-_OLD_NAMES = {"weight": "gamma", "bias": "beta"}
-# transformers stores each expert's matrices apart, and stacks them when it loads.
-_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(\w+)\.weight")
-_STACKED = {
-    **dict.fromkeys(["w1", "gate_proj"], ("gate_up_proj", 0)),
-    **dict.fromkeys(["w3", "up_proj"], ("gate_up_proj", 1)),
-    **dict.fromkeys(["w2", "down_proj"], ("down_proj", 0)),
-}
-"""The tensor that each matrix goes to, and which part of it."""
+_FOR_SOME_TASKS = re.compile(r"(^|[._])(pooler|mask|masked)([._]|$)")
+"""Parts of a base model that come and go with the head: a pooler, and the embedding of masked inputs."""
 
 
-class PretrainedWeights(Weights):
-    def __init__(self, path: files.PathLike) -> None:
-        super().__init__(path)
-        self._stack_experts()
-
-    def _stack_experts(self) -> None:
-        found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
-        for key, shape in self.shapes.items():
-            if (match := _EXPERT.fullmatch(key)) and match[3] in _STACKED and len(shape) == 2:
-                name, part = _STACKED[match[3]]
-                found[f"{match[1]}.{name}"][int(match[2]), part] = key
-        for name, keys in found.items():
-            experts, parts = (max(each) + 1 for each in zip(*keys, strict=True))
-            (rows, columns), *others = {self.shapes[key] for key in keys.values()}
-            if len(keys) == experts * parts and not others and name not in self.shapes:
-                self.shapes[name] = experts, parts * rows, columns
-                self._pieces[name] = [
-                    self._pieces[key][0]._replace(
-                        runs=[[Range(expert, 1)], [Range(part * rows, rows)], [Range(0, columns)]]
-                    )
-                    for (expert, part), key in keys.items()
-                ]
-
-    def key_for(self, names: Sequence[str], prefix: str) -> str | None:
-        """The key of the tensor that has these names. As in transformers, either may lack the base model's `prefix`."""
-        names = [*names, *(name.removeprefix(f"{prefix}.") for name in names), *(f"{prefix}.{name}" for name in names)]
-        old = [f"{owner}.{_OLD_NAMES.get(leaf)}" for owner, _, leaf in (name.rpartition(".") for name in names)]
-        old += [name.replace(".mlp.", ".block_sparse_moe.") for name in names]
-        return next((key for key in (*names, *old) if key in self.shapes), None)
+def extra_files(model: nn.Module) -> tuple[str, ...]:
+    """Files of weights that may lie beside the usual ones."""
+    return type(model.config).extra_files if is_transformers_model(model) else ()
 
 
-def match_weights(
-    job: Job, model: nn.Module, tensors: Mapping[str, list[str]], weights: PretrainedWeights
-) -> dict[str, str]:
-    """The key of each parameter and persistent buffer. Only a head on a Hugging Face base model may be missing."""
-    prefix = model.base_model_prefix if is_transformers_model(model) else ""
-    stored, keys, missing = model.state_dict(), {}, []
-    for name, names in tensors.items():
-        if name in stored and (key := weights.key_for(names, prefix)):
-            if weights.shapes[key] != (shape := tuple(stored[name].shape)):
-                raise ShardplanError(
-                    f"{key} has the shape {weights.shapes[key]} in {weights.path}, but the model's {name} has {shape}. "
-                    "Build the model from the config that the weights were saved with."
-                )
-            keys[name] = key
-        elif name in stored and not name.endswith("num_batches_tracked"):
-            missing.append(name)
-    headless = (
-        prefix and hasattr(model, prefix) and not any(n.startswith(prefix) and "pooler" not in n for n in missing)
-    )
-    text = f"{weights.path} lacks {first_few(missing, 4)}"
-    if missing and not (headless and keys):
-        spare = [key for key in weights.shapes if key not in keys.values()]
-        raise ShardplanError(f"{text}.{f' It has {spare[0]} instead.' if spare else ''} Pass this model's weights.")
-    if missing and job.rank == 0:
-        warnings.warn(f"{text}, so the model initialises them.", ShardplanWarning, stacklevel=3)
-    return keys
+def says_quantised(path: Path) -> bool:
+    if not (path / hub.CONFIG).is_file():
+        return False
+    with files.reading(path / hub.CONFIG) as fields:
+        return bool(fields.get("quantization_config"))
+
+
+def declared_ties(model: nn.Module) -> dict[str, str]:
+    """The model's own table: for a name, the one whose tensor it takes unless the files tell the two apart."""
+    return model.all_tied_weights_keys if is_transformers_model(model) else {}
+
+
+def not_expected(model: nn.Module, missing: Collection[str], unused: Collection[str]) -> tuple[set[str], set[str]]:
+    """Those of the names that the model does not declare harmless."""
+    report: Any = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unused))
+    if is_transformers_model(model):
+        model._adjust_missing_and_unexpected_keys(report)
+        report.missing_keys -= set(model._keys_to_ignore_on_save or ())
+    return report.missing_keys, report.unexpected_keys
+
+
+def serves_one_task(model: nn.Module, name: str) -> bool:
+    """Whether the tensor is no part of the base model that all tasks share."""
+    if not is_transformers_model(model):
+        return False
+    if _FOR_SOME_TASKS.search(name):
+        return True
+    bases = tuple(f"{prefix}." for prefix, module in model.named_modules() if prefix and is_transformers_model(module))
+    return bool(bases) and not name.startswith(bases)
+
+
+def may_be_spare(model: nn.Module, name: str) -> bool:
+    """Whether a tensor of this name may be left over from another task, though its module is there."""
+    return is_transformers_model(model) and ("." not in name or bool(_FOR_SOME_TASKS.search(name)))
+
+
+def with_right_prefix(model: nn.Module, name: str) -> str:
+    """Where in the model a stored tensor would lie. Either may be a base model, whose names lack its prefix."""
+    if not is_transformers_model(model) or not (prefix := model.base_model_prefix):
+        return name
+    children, first = dict(model.named_children()), name.partition(".")[0]
+    if prefix not in children:
+        return name.removeprefix(f"{prefix}.")
+    return f"{prefix}.{name}" if first not in children and first in dict(children[prefix].named_children()) else name
+
+
+def kept_in_float32(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Those of the names that are not to be rounded to the model's half precision."""
+    if not is_transformers_model(model) or model.dtype not in (torch.float16, torch.bfloat16):
+        return []
+    from transformers.core_model_loading import build_glob_alternation
+
+    if not (patterns := model._get_dtype_plan(model.dtype)):
+        return []
+    matcher, *_ = build_glob_alternation(list(patterns))
+    return list(filter(matcher.search, names))
+
+
+def generation_config(model: nn.Module, path: Path) -> Any:
+    """The folder's settings for `generate`. None if it has none, or if the script has changed the model's."""
+    if not is_transformers_model(model) or not model.can_generate() or not (path / hub.GENERATION_CONFIG).is_file():
+        return None
+    kind: Any = model.generation_config_class
+    try:
+        untouched = kind.from_model_config(model.config)
+    except NotImplementedError:
+        untouched = kind()
+    return kind.from_pretrained(path) if model.generation_config == untouched else None

@@ -1,26 +1,127 @@
-"""`save_pretrained` for a parallelized model."""
+"""`save_pretrained` for a parallelized model. Rank 0 writes, and asks the others for one tensor at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+import json
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from shardplan.checkpoint.whole import gathered
+from shardplan.adapters import conversion, peft_models
+from shardplan.adapters.libraries import is_transformers_model
+from shardplan.checkpoint import tensor_file
+from shardplan.checkpoint.sources import Computed, Source
+from shardplan.checkpoint.whole import gathered, memory_of, on_first_rank
 from shardplan.comm.agreement import failing_together
 from shardplan.comm.job import Job
+from shardplan.errors import ShardplanError
+from shardplan.layout.rule import TensorSpec
 
 
-def has_save_pretrained(model: nn.Module) -> bool:
-    return hasattr(type(model), "save_pretrained")
+def has_save_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "save_pretrained")
 
 
-def save_pretrained(
-    job: Job, model: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any
-) -> None:
-    """Every rank must call it; rank 0 writes."""
-    whole = gathered(job, model.state_dict(keep_vars=True) if state_dict is None else state_dict, keep=job.rank == 0)
+def save_pretrained(job: Job, model: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Every rank must call it."""
+    with failing_together(job, "save_pretrained"):
+        options = _options(model, args, kwargs)
+        state = kwargs.pop("state_dict", None)
+        state = model.state_dict(keep_vars=True) if state is None else state
+    # transformers uploads the folder that it has written itself.
+    if options is not None and not options["push_to_hub"] and not model._hf_peft_config_loaded:
+        on_first_rank(job, state, "save_pretrained", partial(_write_folder, model, state, options))
+        return
+    is_adapter = peft_models.is_peft_model(model) or (options is not None and model._hf_peft_config_loaded)
+    left_out = {memory_of(x) for x in peft_models.never_saved(model)} if is_adapter else set()
+    blanks = {key: _blank(x) for key, x in state.items() if isinstance(x, Tensor) and memory_of(x) in left_out}
+    whole = gathered(job, {key: x for key, x in state.items() if key not in blanks}, keep=job.rank == 0)
     with failing_together(job, "save_pretrained", alone=True):
         if job.rank == 0:
-            type(model).save_pretrained(model, *args, state_dict=whole, **kwargs)
+            type(model).save_pretrained(model, *args, state_dict=whole | blanks, **kwargs)
+
+
+def _options(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The arguments by name, with their defaults. None unless the model is one of transformers."""
+    if not is_transformers_model(model):
+        return None
+    from transformers import PreTrainedModel
+
+    bound = inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs)
+    bound.apply_defaults()
+    options = {name: value for name, value in bound.arguments.items() if name not in ("self", "kwargs")}
+    if options["distributed_checkpoint"]:
+        raise ShardplanError("distributed_checkpoint=True is for models that torch shards. Use shardplan.save.")
+    if options.pop("state_dict") is not kwargs.get("state_dict"):
+        raise ShardplanError("Pass state_dict to save_pretrained as a keyword.")
+    return options | bound.kwargs
+
+
+def _blank(x: Tensor | Source) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
+def _write_folder(
+    model: Any, state: Mapping[str, Tensor], options: Mapping[str, Any], whole: Callable[[str], Tensor]
+) -> None:
+    """The new files replace the old only once all have been written."""
+    from huggingface_hub import split_torch_state_dict_into_shards
+
+    if not options["is_main_process"]:
+        return
+    stored: Mapping[str, Source] = {
+        key: Computed(tuple(state[key].shape), state[key].dtype, partial(whole, key)) for key in _saved(model, state)
+    }
+    if options["save_original_format"]:
+        stored = conversion.to_stored(model, stored)
+    variant = f".{options['variant']}" if options["variant"] else ""
+    split = split_torch_state_dict_into_shards(
+        {key: _blank(source) for key, source in stored.items()},
+        filename_pattern=f"model{variant}{{suffix}}.safetensors",
+        max_shard_size=options["max_shard_size"],
+    )
+    folder, index = Path(options["save_directory"]), f"model.safetensors.index{variant}.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as name:
+        draft, others = Path(name), {key: x for key, x in options.items() if key != "save_directory"}
+        type(model).save_pretrained(model, name, **others | {"state_dict": {}, "save_original_format": False})
+        (draft / f"model{variant}.safetensors").unlink(missing_ok=True)
+        for file, keys in split.filename_to_tensors.items():
+            specs = {key: TensorSpec(stored[key].shape, stored[key].dtype) for key in keys}
+            tensor_file.write(draft / file, specs, lambda key: stored[key].whole())
+        if split.is_sharded:
+            metadata = {"total_parameters": model.num_parameters(), **split.metadata}
+            fields = {"metadata": metadata, "weight_map": split.tensor_to_filename}
+            (draft / index).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        weights = re.compile(rf"model{re.escape(variant)}(-\d{{5}}-of-\d{{5}})?\.safetensors|{re.escape(index)}")
+        _move_in(draft, folder, weights)
+
+
+def _saved(model: Any, state: Mapping[str, Tensor]) -> list[str]:
+    """The keys that transformers would write: of tied tensors, only one."""
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    tokens: dict[object, Tensor] = {}
+    for x in state.values():
+        tokens.setdefault(memory_of(x), torch.empty(1, device="cpu"))
+    ignored = model._keys_to_ignore_on_save or ()
+    stand_ins = {key: tokens[memory_of(x)] for key, x in state.items() if key not in ignored}
+    return list(remove_tied_weights_from_state_dict(stand_ins, model))
+
+
+def _move_in(draft: Path, folder: Path, weights: re.Pattern[str]) -> None:
+    """An earlier save's files of weights go, as a load might prefer them."""
+    written = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+    for path in written:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (draft / path).replace(folder / path)
+    for path in folder.iterdir():
+        if weights.fullmatch(path.name) and Path(path.name) not in written:
+            path.unlink()

@@ -19,9 +19,10 @@ def adapt_experts(model: nn.Module) -> None:
 
 
 def adapt_saving(model: nn.Module) -> None:
-    if saving.has_save_pretrained(model):
-        method = WeakMethod(model, _save_pretrained)
-        vars(model)["save_pretrained"] = method
+    """The models inside it too, such as the one that peft's `merge_and_unload` returns."""
+    for module in filter(saving.has_save_pretrained, model.modules()):
+        method = WeakMethod(module, _save_pretrained)
+        vars(module)["save_pretrained"] = method
 
 
 def _save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:

@@ -20,6 +20,21 @@ from shardplan.comm.job import Job
 _SCALARS = (bool, int, float, str, bytes, type(None))
 
 
+def tensor_names(model: nn.Module) -> dict[str, list[str]]:
+    """All the names of each tensor that the model's modules hold, under the first."""
+    found: dict[int, list[str]] = {id(p): [name] for name, p in model.named_parameters()}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, x in (item for table in modules.tables(module) for item in table.items()):
+            if isinstance(x, Tensor):
+                found.setdefault(id(x), []).append(f"{prefix}.{name}".lstrip("."))
+    return {names[0]: list(dict.fromkeys(names)) for names in found.values()}
+
+
+def tensor_at(model: nn.Module, name: str) -> Tensor:
+    owner, _, leaf = name.rpartition(".")
+    return getattr(model.get_submodule(owner), leaf)
+
+
 def held_data(model: nn.Module) -> dict[str, Tensor | np.ndarray]:
     """Each plain tensor and array once, under a name such as `block.masks[0]`, in the same order on every rank."""
     found: dict[str, Tensor | np.ndarray] = {name: p for name, p in model.named_parameters() if _is_plain(p)}

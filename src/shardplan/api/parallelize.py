@@ -14,15 +14,16 @@ from torch import nn
 
 from shardplan._torch.fake import compiler_is_imported
 from shardplan._torch.inductor import missing_compiler
-from shardplan.adapters.loading import PretrainedWeights, match_weights
 from shardplan.api import planning
 from shardplan.api.adapted import adapt_experts, adapt_saving
 from shardplan.api.example import Capture, arguments_of, device_of, rehearse, whole_indices
-from shardplan.api.materialize import materialize, tensor_names
+from shardplan.api.held import tensor_names
+from shardplan.api.materialize import materialize
 from shardplan.api.optimizers import prefer_fused_optimizers
 from shardplan.api.plans import Plan
 from shardplan.api.sharding import shard_model, sharding_facts
 from shardplan.api.shared_memory import with_shared_layouts
+from shardplan.api.weights import Weights, find_weights
 from shardplan.calibrate import measure
 from shardplan.comm.agreement import all_gather_object, broadcast_object, failing_together, require_same
 from shardplan.comm.default_job import default_job
@@ -73,8 +74,9 @@ def parallelize(
     With `inputs="local"`, each rank passes its own rows instead, here too, and gets back its rows of the outputs.
     `padding` gives, by keyword or position, the values that pad arguments whose other dims differ between ranks.
 
-    The values are rank 0's, or those in `weights`: a safetensors file or a Hugging Face folder, of which each rank
-    reads its part. A model on the meta device that gets no weights runs its own initialisation, sharded. `device`
+    The values are rank 0's, or those in `weights`: a safetensors file, a Hugging Face folder or a name on the hub, of
+    which each rank reads its part. A model of transformers gets what `from_pretrained` would give it, also under
+    peft's adapters. A model on the meta device that gets no weights runs its own initialisation, sharded. `device`
     defaults to the model's, or for a meta model to this rank's GPU, else the CPU.
 
     Without `mesh`, the planner chooses its shape. A `plan`, or the path of one or of a checkpoint, skips the
@@ -82,8 +84,8 @@ def parallelize(
     model stays as it was.
     """
     job, imports = default_job(), 0 if compiler_is_imported() else _COMPILER_BYTES
-    with _progress(job) as begin:
-        request = _checked_request(job, model, example, mesh, plan, inputs, padding, weights, device, settings)
+    with _progress(job) as begin, contextlib.ExitStack() as undo:
+        request = _checked_request(job, model, example, mesh, plan, inputs, padding, weights, device, settings, undo)
         job.network.start(request.device)
         captured, mesh = _capture(job, model, request)
         compiled = request.config.compile and _can_compile(job, request.device)
@@ -95,6 +97,8 @@ def parallelize(
         is_limited = bool(request.config.memory_limit) or chosen.memory_limit not in (None, machine.memory)
         target = Target(job.on(chosen.mesh), None, returns_memory=is_limited and request.device.type == "cpu")
         _shard(model, request, chosen, target)
+        undo.pop_all()
+        request.weights.finish(model)
         adapt_experts(model)
         setup = Setup(chosen, target, request.device, request.padding, compiled, request.config.ignore_pins)
         ParallelModel(setup, captured.library, captured.checkpoint_writes).install(model)
@@ -113,8 +117,7 @@ class _Request(NamedTuple):
     plan: Plan | None
     padding: Padding | None
     """None unless inputs are local."""
-    weights: PretrainedWeights | None
-    weight_keys: Mapping[str, str]
+    weights: Weights
 
 
 def _checked_request(
@@ -128,24 +131,28 @@ def _checked_request(
     weights: PathLike | None,
     wanted_device: Any,
     settings: Mapping[str, Any],
+    undo: contextlib.ExitStack,
 ) -> _Request:
     with failing_together(job, "parallelize"):
         config, device, arguments = config_from(settings), _device(model, wanted_device), arguments_of(example)
         if "timeout" in settings:
             job.network.timeout = config.timeout
         given = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
-        _check(job, model, mesh, given, config)
+        _check(job, model, mesh)
         check_inputs(inputs, padding)
-        stored = None if weights is None else PretrainedWeights(weights)
-        keys = match_weights(job, model, tensor_names(model), stored) if stored else {}
+        tied = tensor_names(model)
+        stored = Weights({}, {}) if weights is None else find_weights(model, weights, job.rank == 0, undo)
+        if given is not None:
+            given = _with_untied(given, model, tied) if isinstance(given, Plan) else given
+            _check_plan(job, model, mesh, given, config)
         facts = {"mesh": mesh, "inputs": inputs, "padding": padding, "the device": device.type, **vars(config)}
-        facts |= {"the number of tensors that weights has for the model": len(keys), **_model_facts(model)}
+        facts |= {"the number of tensors that weights has for the model": len(stored.sources), **_model_facts(model)}
         facts |= sharding_facts(model)
         if given is not None:
             facts |= {"the plan's mesh": given.mesh} | {f"the plan for {k}": v for k, v in given.layouts.items()}
     require_same(job, facts, "Every rank must build the same model, and pass parallelize the same settings.")
     padding = dict(padding or {}) if inputs == "local" else None
-    return _Request(config, device, arguments, given.mesh if given else mesh, given, padding, stored, keys)
+    return _Request(config, device, arguments, given.mesh if given else mesh, given, padding, stored)
 
 
 def _capture(job: Job, model: nn.Module, request: _Request) -> tuple[Capture, Mesh | None]:
@@ -193,7 +200,7 @@ def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> N
     if target.returns_memory:
         compile_products()
         return_freed_memory()
-    materialize(model, plan, target.job_mesh, request.device, request.weights, request.weight_keys)
+    materialize(model, plan, target.job_mesh, request.device, request.weights.sources)
     shard_model(model, plan, target.job_mesh, request.device)
     if request.device.type == "cpu":
         return_freed_memory()
@@ -213,7 +220,7 @@ def _can_compile(job: Job, device: torch.device) -> bool:
     return not lacking
 
 
-def _check(job: Job, model: nn.Module, mesh: Mesh | None, plan: Plan | None, config: Config) -> None:
+def _check(job: Job, model: nn.Module, mesh: Mesh | None) -> None:
     for name, p in model.named_parameters():
         if isinstance(p, GlobalTensor):
             raise ShardplanError(
@@ -225,8 +232,23 @@ def _check(job: Job, model: nn.Module, mesh: Mesh | None, plan: Plan | None, con
             )
     if mesh is not None:
         job.on(check_mesh(mesh))
-    if plan is None:
-        return
+
+
+def _with_untied(plan: Plan, model: nn.Module, tied: Mapping[str, list[str]]) -> Plan:
+    """A plan from before the weights untied a parameter serves still: both parts lie as it did."""
+    shapes = planning.shapes_of(model)
+    parts = {name: first for first, names in tied.items() for name in names if name in shapes and first in plan.shapes}
+    if parts.keys() <= plan.shapes.keys():
+        return plan
+    return dataclasses.replace(
+        plan,
+        layouts={name: plan.layouts[first] for name, first in parts.items()} | dict(plan.layouts),
+        shapes={name: plan.shapes[first] for name, first in parts.items()} | dict(plan.shapes),
+        choices={},
+    )
+
+
+def _check_plan(job: Job, model: nn.Module, mesh: Mesh | None, plan: Plan, config: Config) -> None:
     if not isinstance(plan, Plan):
         raise ShardplanError(f"plan must be a Plan or the path of one, not {type(plan).__name__}.")
     if mesh not in (None, plan.mesh) or plan.mesh.size != job.size:

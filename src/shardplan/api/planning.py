@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardplan.api.example import Capture, arguments_of, device_of, rehearse
-from shardplan.api.materialize import tensor_names
+from shardplan.api.held import tensor_names
 from shardplan.api.plans import Plan
 from shardplan.calibrate import measure_alone
 from shardplan.engine.current_plan import with_current_parameters

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ from shardplan.checkpoint import tensor_file, tree
 from shardplan.checkpoint.manifest import Checkpoint, folder_at
 from shardplan.checkpoint.objects import unwrapped
 from shardplan.checks import check_names, listed
-from shardplan.comm.agreement import failing_together, require_same
+from shardplan.comm.agreement import broadcast_object, failing_together, require_same
 from shardplan.comm.job import Job
 from shardplan.eager.global_tensor import GlobalTensor, gather
-from shardplan.errors import ShardplanError
+from shardplan.errors import RankLost, ShardplanError
+from shardplan.host.memory import return_freed_memory
 from shardplan.ir import files
 
 
@@ -30,17 +31,61 @@ def full_state_dict(job: Job, model: nn.Module) -> dict[str, Any]:
     return gathered(job, unwrapped(model).state_dict(keep_vars=True), keep=True)
 
 
+def memory_of(x: torch.Tensor) -> Hashable:
+    """Equal for tensors that are tied."""
+    if isinstance(x, GlobalTensor):
+        return x._local.untyped_storage(), x._meta
+    if x.layout != torch.strided or type(x.data) is not torch.Tensor:
+        return id(x)
+    return x.untyped_storage(), x.dtype, x.storage_offset(), x.shape, x.stride()
+
+
+def _require_same_keys(job: Job, state: Mapping[str, Any]) -> None:
+    facts = {"the call": "gathering a model", "its keys": list(state)}
+    require_same(job, facts, "Every rank must gather the same model.")
+
+
+def on_first_rank(
+    job: Job, state: Mapping[str, torch.Tensor], what: str, work: Callable[[Callable[[str], torch.Tensor]], None]
+) -> None:
+    """Every rank calls this, and rank 0 runs `work`. That gets a function that gathers one tensor of `state`."""
+    _require_same_keys(job, state)
+    last: dict[str, torch.Tensor] = {}
+
+    def whole(key: str) -> torch.Tensor:
+        if key not in last:
+            last.clear()
+            return_freed_memory()
+            last[key] = gather(state[broadcast_object(job, key)].detach())
+        return last[key]
+
+    failure = None
+    if job.rank == 0:
+        try:
+            work(whole)
+        except RankLost:
+            raise
+        except Exception as error:
+            failure = error
+        broadcast_object(job, None)
+    else:
+        while (key := broadcast_object(job, None)) is not None:
+            gather(state[key].detach())
+            return_freed_memory()
+    with failing_together(job, what, alone=True):
+        if failure is not None:
+            raise failure
+
+
 def gathered(job: Job, state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
     """Tied weights stay one tensor."""
-    require_same(
-        job, {"the call": "gathering a model", "its keys": list(state)}, "Every rank must gather the same model."
-    )
+    _require_same_keys(job, state)
     wholes: dict[object, Any] = {}
     result: Any = OrderedDict()
     vars(result).update(getattr(state, "__dict__", {}))  # The modules' versions.
     for key, x in state.items():
         if isinstance(x, torch.Tensor):
-            memory = (x._local.untyped_storage(), x._meta) if isinstance(x, GlobalTensor) else id(x)
+            memory = memory_of(x)
             if memory not in wholes:
                 whole = gather(x.detach())
                 wholes[memory] = whole.to("cpu", copy=not isinstance(x, GlobalTensor)) if keep else None
