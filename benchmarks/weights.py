@@ -12,7 +12,6 @@ Both exit with 1 if a model is wrong.
 """
 
 import argparse
-import contextlib
 import copy
 import gc
 import os

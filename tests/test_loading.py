@@ -131,3 +131,116 @@ def test_wrong_weights_are_explained(ranks, tmp_path):
         "": "holds no safetensors file",
     }.items():
         ranks(2).run(refuse, tmp_path / name, message)
+
+
+def zero(self):
+    nn.init.zeros_(self.layer.weight)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+class ZeroedInInit(Block):
+    def __init__(self):
+        super().__init__()
+        nn.init.zeros_(self.layer.weight)
+
+
+class ZeroedThroughData(Block):
+    def __init__(self):
+        super().__init__()
+        self.layer.weight.data.zero_()
+
+
+class ZeroedAfterApply(Block):
+    def __init__(self):
+        super().__init__()
+        self.apply(self._init_weights)
+        zero(self)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight)
+
+
+class ZeroedByApply(Block):
+    def __init__(self):
+        super().__init__()
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.zeros_(module.weight)
+
+
+class ZeroedByReset(Block):
+    reset_parameters = zero
+
+    def __init__(self):
+        super().__init__()
+        self.reset_parameters()
+
+
+class ZeroedByInitWeights(Block):
+    def __init__(self):
+        super().__init__()
+        self.init_weights()
+
+    def init_weights(self):
+        self.layer.weight.data.zero_()
+
+
+class ResetTwice(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        super().reset_parameters()
+        nn.init.zeros_(self.weight)
+
+
+def initialise_as_init_does():
+    x = torch.ones(2, 4)
+    for kind in (ZeroedInInit, ZeroedThroughData, ZeroedAfterApply):
+        with torch.device("meta"):
+            model = nn.Sequential(kind())
+        for _ in range(2):
+            with pytest.raises(sp.ShardplanError, match=r"wrote (to 0.layer.weight|with zero_) is lost.*reset_param"):
+                sp.parallelize(model, x, **SETTINGS)
+    for kind in (ZeroedByApply, ZeroedByReset, ZeroedByInitWeights, ResetTwice):
+        with torch.device("meta"):
+            model = nn.Sequential(kind())
+        weight, bias = sp.full_state_dict(sp.parallelize(model, x, **SETTINGS)).values()
+        assert not weight.any() and 0 < bias.abs().max() <= 0.5, kind
+
+
+def test_what_init_writes_is_written_again_or_refused(ranks):
+    ranks(2).run(initialise_as_init_does)
+
+
+def initialise_torchs_layers():
+    with torch.device("meta"):
+        model = nn.ModuleList(
+            [
+                nn.Transformer(8, 2, 1, 1, 8, batch_first=True),
+                nn.Embedding(5, 8, padding_idx=1),
+                nn.LSTM(8, 8),
+                nn.Conv2d(2, 2, 3),
+                nn.GroupNorm(2, 8),
+                nn.PReLU(),
+            ]
+        ).double()
+    model.forward = lambda x: x * 2
+    state = sp.full_state_dict(sp.parallelize(model, torch.ones(2), **SETTINGS))
+    assert state["1.weight"].any(dim=1).tolist() == [True, False, True, True, True] and state["5.weight"] == 0.25
+
+
+def test_torchs_layers_are_not_taken_for_ones_that_init_wrote_to(ranks):
+    ranks(2).run(initialise_torchs_layers)

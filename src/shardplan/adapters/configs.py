@@ -1,68 +1,111 @@
-"""From a config of transformers to a model on the meta device, with an example."""
+"""From a config of transformers to a model on the meta device, with an example that is there too."""
 
 from __future__ import annotations
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from shardplan.adapters.config_limits import check_fields, limiting_modules
+from shardplan.adapters.hub import CONFIG
 from shardplan.errors import ShardplanError
 from shardplan.ir import files
 
-_MOST_LAYERS = 1000
-
-
-def _config(name: str, path: Path) -> Any:
-    import transformers
-
-    if not path.exists():
-        if path.suffix == ".json":
-            raise ShardplanError(f"{name} does not exist. Check the path.")
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    with files.reading(path / "config.json" if path.is_dir() else path) as fields:
-        kind = fields.pop("model_type", None)
-        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-            raise ShardplanError(f"The field 'model_type' is {kind!r}. Name a model of transformers, such as 'llama'.")
-        try:
-            return transformers.AutoConfig.for_model(kind, **fields)
-        except Exception as error:
-            raise ShardplanError(f"{' '.join(str(error).split())} Correct that field.") from None
+_MOST_TOKENS = 1 << 27
+_MOST_TOKENS_WITHOUT_MASK = 1 << 20
+"""A model that gets no mask looks for packed rows among the positions, for which all of them must be computed."""
+_ONE_LABEL_A_ROW = ("SequenceClassification", "ImageClassification")
+_ONE_LABEL_A_TOKEN = ("LM", "LMHeadModel", "ConditionalGeneration", "TokenClassification")
 
 
 def model_and_example(
     name: str, path: Path, rows: int, length: int | None, dtype: torch.dtype
-) -> tuple[nn.Module, Any]:
+) -> tuple[nn.Module, dict[str, Tensor]]:
+    """`name` is `path`, or else a name on the hub."""
     try:
         import transformers
     except ImportError:
         raise ShardplanError("Hugging Face models need the transformers package. Install it with pip.") from None
     transformers.logging.set_verbosity_error()
     config = _config(name, path)
-    if (layers := getattr(config, "num_hidden_layers", 0)) > _MOST_LAYERS:
-        raise ShardplanError(f"{name}: num_hidden_layers is {layers}, and the limit is {_MOST_LAYERS}. Plan fewer.")
     config.use_cache = False
-    automatic = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
-    automatic += (transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, transformers.MODEL_MAPPING)  # type: ignore[assignment]
-    classes = [getattr(transformers, each, None) for each in config.architectures or ()]
-    kind = next(filter(None, (*classes, *(each.get(type(config), None) for each in automatic))))
     with torch.device("meta"):
-        model = (kind[0] if isinstance(kind, tuple) else kind)(config).to(dtype).train()
+        with limiting_modules():
+            model = _model_class(config)(config).to(dtype).train()
+        return model, _example(model, rows, length)
+
+
+def _config(name: str, path: Path) -> Any:
+    import transformers
+    from huggingface_hub import hf_hub_download
+
+    if not path.exists():
+        if path.suffix == ".json":
+            raise ShardplanError(f"{name} does not exist. Check the path.")
+        with files.reading(downloaded := hf_hub_download(name, CONFIG)) as fields:
+            check_fields(fields)
+        return transformers.AutoConfig.from_pretrained(downloaded, trust_remote_code=False)
+    with files.reading(path / CONFIG if path.is_dir() else path) as fields:
+        kind = fields.get("model_type")
+        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+            raise ShardplanError(f"The field 'model_type' is {kind!r}. Name a model of transformers, such as 'llama'.")
+        check_fields(fields)
+        try:
+            config_class = transformers.CONFIG_MAPPING[kind]
+            return config_class.from_dict(config_class._decode_special_floats(fields))
+        except Exception as error:
+            raise ShardplanError(f"{' '.join(str(error).split())} Correct that field.") from None
+
+
+def _model_class(config: Any) -> Any:
+    """The one that the config names, or else the first of the usual tasks that its type serves."""
+    import transformers
+
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    tasks: list[Any] = [
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+        transformers.MODEL_MAPPING,
+    ]
+    for classes in tasks:
+        if found := classes.get(type(config), None):
+            return found[0] if isinstance(found, tuple) else found
+    raise ShardplanError(f"transformers has no model for {config.model_type!r}. Name its class in 'architectures'.")
+
+
+def _example(model: Any, rows: int, length: int | None) -> dict[str, Tensor]:
+    config, task = model.config, type(model).__name__
     if model.main_input_name == "pixel_values":
+        _check_size(rows, 1)
         side = getattr(config, "image_size", 224)
-        shape = (rows, getattr(config, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side))
-        example = {"pixel_values": torch.empty(shape, dtype=dtype, device="meta")}
+        sides = (side, side) if isinstance(side, int) else side
+        example = {"pixel_values": torch.empty(rows, getattr(config, "num_channels", 3), *sides, dtype=model.dtype)}
     elif model.main_input_name == "input_ids":
-        most = getattr(config, "max_position_embeddings", None)
-        example = {"input_ids": torch.zeros(rows, length or min(512, most or 512), dtype=torch.int64)}
+        length = length or min(512, getattr(config, "max_position_embeddings", None) or 512)
+        _check_size(rows, length)
+        example = {"input_ids": torch.empty(rows, length, dtype=torch.int64)}
+        takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
+        if takes_mask and rows * length > _MOST_TOKENS_WITHOUT_MASK:
+            example["attention_mask"] = torch.empty(rows, length, dtype=torch.int64)
     else:
-        raise ShardplanError(f"{name} takes {model.main_input_name}. Write a module:factory that gives an example.")
-    task = type(model).__name__
-    if task.endswith(("SequenceClassification", "ImageClassification")):
-        example["labels"] = torch.zeros(rows, dtype=torch.int64)
-    elif (
-        task.endswith(("LM", "LMHeadModel", "ConditionalGeneration", "TokenClassification")) and "input_ids" in example
-    ):
+        raise ShardplanError(f"{task} takes {model.main_input_name}. Write a module:factory that gives an example.")
+    if task.endswith(_ONE_LABEL_A_ROW):
+        example["labels"] = torch.empty(rows, dtype=torch.int64)
+    elif task.endswith(_ONE_LABEL_A_TOKEN) and "input_ids" in example:
         example["labels"] = example["input_ids"]
-    return model, example
+    return example
+
+
+def _check_size(rows: int, length: int) -> None:
+    """The masks that a forward looks at are computed."""
+    if rows * length > _MOST_TOKENS:
+        raise ShardplanError(
+            f"A batch of {rows:,} rows of {length:,} is over the limit of {_MOST_TOKENS:,} tokens. Lower --length or "
+            "--batch-size, which is one row a rank by default."
+        )
