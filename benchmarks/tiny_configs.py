@@ -132,6 +132,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "donut-swin": _SWIN,
     "dots1": {"n_shared_experts": 1},
     "encoder-decoder": {"decoder.is_decoder": True, "decoder.add_cross_attention": True},
+    "ernie4_5_vl_moe_text": {"rope_parameters.mrope_section": [1, 1, 2]},
     "falcon_h1": {"mamba_d_head": 16},
     "glm4v_moe_text": {"rope_parameters.mrope_section": [1, 1, 0]},
     "glm4v_text": _MROPE,

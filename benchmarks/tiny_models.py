@@ -62,27 +62,16 @@ class Tiny(NamedTuple):
 
 def build(model_type: str) -> Tiny:
     """In float64 if the model runs in it, else in float32. Raises if it trains in neither."""
-    model, make_batch = _model_and_batches(model_type)
+    torch.manual_seed(0)
+    model = tiny_model(model_type)
+    make_batch = TYPES[model_type].make_batch
+    if make_batch in (batches.image_text, batches.audio_text):
+        make_batch = partial(make_batch, places=_places(model, make_batch))
     data = [make_batch(model), make_batch(model)]
     try:
         return _checked(model, data, torch.float64)
     except Exception:
         return _checked(model, data, torch.float32)
-
-
-def model_and_batch(model_type: str) -> tuple[nn.Module, Batch]:
-    """In float32, with no check that it trains."""
-    model, make_batch = _model_and_batches(model_type)
-    return model, make_batch(model)
-
-
-def _model_and_batches(model_type: str) -> tuple[nn.Module, Callable[[nn.Module], Batch]]:
-    torch.manual_seed(0)
-    model = _model(model_type)
-    make_batch = TYPES[model_type].make_batch
-    if make_batch in (batches.image_text, batches.audio_text):
-        make_batch = partial(make_batch, places=_places(model, make_batch))
-    return model, make_batch
 
 
 def step(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
@@ -95,14 +84,14 @@ def step(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     return outputs
 
 
-def _model(model_type: str) -> nn.Module:
+def tiny_model(model_type: str, most_parameters: int = MOST_PARAMETERS) -> nn.Module:
     names, config = TYPES[model_type].classes[model_type], tiny_config(model_type)
     kind = getattr(transformers, names if isinstance(names, str) else names[0])
     if TYPES[model_type].group == "causal" and not isinstance(config, kind.config_class):
         config = config.get_text_config()
     with torch.device("meta"):
         sizes = {name: p.numel() for name, p in kind(copy.deepcopy(config)).named_parameters()}
-    if sum(sizes.values()) > MOST_PARAMETERS:
+    if sum(sizes.values()) > most_parameters:
         raise ValueError(f"it has {sum(sizes.values()):,} parameters; the largest is {max(sizes, key=sizes.get)}")
     model = kind(config).float().train()
     for module in model.modules():

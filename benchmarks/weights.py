@@ -3,7 +3,7 @@
 `types` saves each of transformers' model types at a tiny size, and loads it into a meta model under "zero". Every
 tensor must be `from_pretrained`'s, with the same ties. Then `save_pretrained` must write the files that transformers
 writes, and `from_pretrained` must read the model back from `shardplan export`. A type counts if its tiny model can be
-built, saved and loaded by transformers alone, and runs in one process.
+built, saved and loaded by transformers alone. `architectures.py` tries its forward.
 
 `pretrained` loads real files by their names on the hub, compares the logits, and measures how much each rank's resident
 memory grows while it loads and while it saves.
@@ -12,7 +12,6 @@ Both exit with 1 if a model is wrong.
 """
 
 import argparse
-import copy
 import gc
 import os
 import sys
@@ -29,7 +28,7 @@ import torch.distributed as dist
 import transformers
 from harness import Contender, hardware, resident_bytes
 from safetensors.torch import load_file
-from tiny_models import GROUPS, TYPES, model_and_batch
+from tiny_models import GROUPS, TYPES, tiny_model
 from torch import Tensor, nn
 
 import shardplan
@@ -37,6 +36,7 @@ from shardplan.checkpoint.whole import export
 
 SAME, REFUSED, WRONG, NOT_COUNTED = VERDICTS = "same", "refused", "WRONG", "not counted"
 RANKS = 2
+MOST_PARAMETERS = 20_000_000
 SETTINGS = {"strategy": "zero", "machine": shardplan.Machine(), "device": "cpu"}
 TOLERANCE = 1e-4
 """Of the largest logit, as for `verify` in float32."""
@@ -84,9 +84,11 @@ def stored_in(folder: Path) -> dict[str, Tensor]:
     return load_file(folder / "model.safetensors")
 
 
-def compare(kind: type, folder: Path, want: nn.Module, batch: dict) -> str | None:
+def compare(kind: type, folder: Path, want: nn.Module) -> str | None:
     """What is wrong, if anything."""
-    model = shardplan.parallelize(on_meta(kind, folder / "given").eval(), batch, weights=folder / "given", **SETTINGS)
+    model = on_meta(kind, folder / "given")
+    model.forward = torch.neg
+    shardplan.parallelize(model, torch.ones(RANKS), weights=folder / "given", **SETTINGS)
     if name := first_difference(tensors_of(model), tensors_of(want)):
         return f"{name} is not from_pretrained's"
     if ties_of(model) != ties_of(want):
@@ -106,19 +108,20 @@ def compare(kind: type, folder: Path, want: nn.Module, batch: dict) -> str | Non
 
 def check(model_type: str, folder: Path) -> tuple[str, str]:
     try:
-        model, batch = model_and_batch(model_type)
+        torch.manual_seed(0)
+        model = tiny_model(model_type, MOST_PARAMETERS)
         try:
             if dist.get_rank() == 0:
                 model.save_pretrained(folder / "given")
         finally:
             dist.barrier()
-        want = type(model).from_pretrained(folder / "given")
-        with torch.no_grad():
-            copy.deepcopy(want)(**copy.deepcopy(batch))
+        want, report = type(model).from_pretrained(folder / "given", output_loading_info=True)
+        if report["missing_keys"]:
+            raise ValueError(f"from_pretrained does not find {min(report['missing_keys'])}")
     except Exception:
         return NOT_COUNTED, traceback.format_exc()
     try:
-        wrong = compare(type(model), folder, want, batch)
+        wrong = compare(type(model), folder, want)
     except Exception:
         return REFUSED, traceback.format_exc()
     return (WRONG, wrong) if wrong else (SAME, "")
@@ -127,6 +130,8 @@ def check(model_type: str, folder: Path) -> tuple[str, str]:
 def check_each(model_types: list[str], folder: str) -> Iterator[tuple[str, str]]:
     quiet()
     for model_type in model_types:
+        gc.collect()
+        gc.freeze()  # Or each collection would walk all that has been imported.
         yield check(model_type, Path(folder, model_type))
 
 

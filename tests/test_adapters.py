@@ -15,6 +15,7 @@ import transformers
 from support import models
 from support.compare import SLOW_CORES, assert_same_step, pair
 from transformers.activations import ACT2FN
+from transformers.initialization import zeros_
 from transformers.integrations import moe
 
 import shardplan as sp
@@ -127,7 +128,7 @@ def test_from_pretrained_leaves_what_we_leave(tmp_path):
     conversion.remember(model, found.transforms)
     assert repr(model._weight_conversions) == theirs != "[]"
     initialisation.mark_as_loaded(x := torch.ones(2))
-    assert transformers.initialization.zeros_(x).all()
+    assert zeros_(x).all()
 
 
 def test_a_model_tells_what_its_files_may_lack_or_have():

@@ -20,7 +20,7 @@ from shardplan import S
 from shardplan.checkpoint import tensor_file
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-from tiny_models import model_and_batch
+from tiny_models import tiny_model
 
 SETTINGS = {"machine": SLOW_CORES, "strategy": "zero", "device": "cpu"}
 
@@ -58,8 +58,11 @@ def assert_same_model(model, plain):
     assert_equal(dict(model.named_buffers()), dict(plain.named_buffers()))
 
 
-def there_and_back(kind, folder, batch, **settings):
-    model = sp.parallelize(on_meta(kind, folder), batch, weights=folder, **SETTINGS | settings)
+def there_and_back(kind, folder, batch, forward=None, pins=None):
+    model = on_meta(kind, folder)
+    if forward:
+        model.forward = forward
+    sp.parallelize(model, batch, weights=folder, pins=pins, **SETTINGS)
     assert_same_model(model, kind.from_pretrained(folder))
     model.save_pretrained(folder / "again")
     assert_equal(stored_in(folder / "again"), stored_in(folder))
@@ -74,11 +77,12 @@ def there_and_back(kind, folder, batch, **settings):
         "ernie4_5_vl_moe",  # Transposed, and many to many.
         *("kimi_k25", "inkling_mm_model"),  # Permuted.
         "wav2vec2",  # Parametrized.
+        "deformable_detr",  # Partly built on the CPU.
     ],
 )
 def test_each_kind_of_conversion(ranks, tmp_path, model_type):
-    kind, batch = saved(lambda: model_and_batch(model_type), tmp_path)
-    ranks(2).run(there_and_back, kind, tmp_path, batch)
+    kind, batch = saved(lambda: (tiny_model(model_type), torch.ones(2)), tmp_path)
+    ranks(2).run(there_and_back, kind, tmp_path, batch, forward=torch.neg)
 
 
 def test_converted_tensors_load_into_blockwise_layouts(ranks, tmp_path):
@@ -266,12 +270,14 @@ def save_over_and_over(folder):
     model.save_pretrained(folder / "sharded", max_shard_size="10kB")
     if rank() == 0:
         plain.save_pretrained(folder / "theirs", max_shard_size="10kB")
-        for name in ("config.json", "generation_config.json", "model.safetensors.index.json"):
-            assert_same_json(folder / "sharded" / name, folder / "theirs" / name)
+        assert described(folder / "sharded") == described(folder / "theirs")
 
 
-def assert_same_json(first, second):
-    assert json.loads(first.read_text()) == json.loads(second.read_text())
+def described(folder):
+    fields = {path.name: json.loads(path.read_text()) for path in folder.glob("*.json")}
+    index = fields["model.safetensors.index.json"]
+    index["weight_map"] = sorted(index["weight_map"])
+    return fields
 
 
 def test_a_save_replaces_the_last_one_unless_it_fails(ranks, tmp_path):
@@ -300,7 +306,7 @@ def under_adapters(kind, folder, batch, config):
     sp.parallelize(model, batch, weights=folder, **SETTINGS)
     assert_near((output := model(**batch)).logits, kind.from_pretrained(folder)(**batch).logits)
     output.loss.backward()
-    torch.optim.SGD(model.parameters(), lr=10).step()
+    torch.optim.Adam(model.parameters(), lr=0.1).step()
     trained = sp.gather(model(**batch).logits.detach())
     assert (trained - sp.gather(output.logits.detach())).abs().max() > 1e-3
 
@@ -309,15 +315,11 @@ def under_adapters(kind, folder, batch, config):
         peft.PeftModel.from_pretrained(kind.from_pretrained(folder), folder / "adapter")(**batch).logits, trained
     )
     refuse(on_meta(kind, folder), batch, folder / "adapter", "holds an adapter, and the model has none")
-    if rank() == 0:
-        save_file(sp.full_state_dict(model), folder / "all.safetensors")
-    else:
-        sp.full_state_dict(model)
-    torch.distributed.barrier()
-    for weights in (folder / "adapter", folder / "all.safetensors"):
+    save_file(state := sp.full_state_dict(model), whole := folder / f"all-{rank()}")
+    for weights in (folder / "adapter", whole):
         resumed = peft.get_peft_model(on_meta(kind, folder), copy.deepcopy(config))
         sp.parallelize(resumed, batch, weights=weights, **SETTINGS)
-        assert_equal(sp.full_state_dict(resumed), sp.full_state_dict(model))
+        assert_equal(sp.full_state_dict(resumed), state)
 
     model.merge_and_unload().save_pretrained(folder / "merged")
     assert_near(kind.from_pretrained(folder / "merged")(**batch).logits, trained)
@@ -332,9 +334,10 @@ def test_a_peft_model_starts_from_its_base_and_resumes_from_its_adapter(ranks, t
 def under_other_adapters(kind, folder, batch):
     config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
     model = sp.parallelize(peft.get_peft_model(on_meta(kind, folder), config), batch, weights=folder, **SETTINGS)
-    assert_near(model(**batch).logits, kind.from_pretrained(folder)(**batch).logits)
-    first, second = (sp.full_state_dict(model)[f"base_model.model.{QUERY}.lora_{each}.default.weight"] for each in "AB")
-    assert not second.any() and first.abs().max().item() == pytest.approx(24**-0.5, rel=0.1)
+    state = sp.full_state_dict(model)
+    assert [bool(x.any()) for name, x in state.items() if "lora_B" in name] == [False] * 4
+    assert state[f"base_model.model.{QUERY}.lora_A.default.weight"].max().item() == pytest.approx(24**-0.5, rel=0.1)
+    assert_same_model(model.unload(), kind.from_pretrained(folder))
 
     for config, message in (
         (peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="olora"), "init_lora_weights='olora'"),

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from shardplan.adapters.libraries import is_transformers_model
 from shardplan.checkpoint import tensor_file
 from shardplan.checkpoint.sources import Computed, Source
 from shardplan.checkpoint.whole import gathered, memory_of, on_first_rank
-from shardplan.comm.agreement import failing_together
+from shardplan.comm.agreement import broadcast_object, failing_together, require_same
 from shardplan.comm.job import Job
 from shardplan.errors import ShardplanError
 from shardplan.layout.rule import TensorSpec
@@ -29,17 +29,29 @@ def has_save_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "save_pretrained")
 
 
-def save_pretrained(job: Job, model: Any, /, *args: Any, **kwargs: Any) -> None:
+class _Options(NamedTuple):
+    """The arguments of transformers' `save_pretrained`, by name."""
+
+    given: dict[str, Any]
+    defaults: dict[str, Any]
+
+    def get(self, name: str) -> Any:
+        return self.given[name] if name in self.given else self.defaults[name]
+
+
+def save_pretrained(
+    job: Job, model: Any, /, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any
+) -> None:
     """Every rank must call it."""
+    require_same(job, {"the call": "save_pretrained"}, "Every rank must call save_pretrained.")
     with failing_together(job, "save_pretrained"):
-        options = _options(model, args, kwargs)
-        state = kwargs.pop("state_dict", None)
-        state = model.state_dict(keep_vars=True) if state is None else state
-    # transformers uploads the folder that it has written itself.
-    if options is not None and not options["push_to_hub"] and not model._hf_peft_config_loaded:
+        options = _options(model, args, kwargs) if is_transformers_model(model) else None
+        state = model.state_dict(keep_vars=True) if state_dict is None else state_dict
+    is_adapter = model._hf_peft_config_loaded if options else peft_models.is_peft_model(model)
+    # transformers uploads only the folder that it has written itself.
+    if options and not is_adapter and not broadcast_object(job, options.get("push_to_hub")):
         on_first_rank(job, state, "save_pretrained", partial(_write_folder, model, state, options))
         return
-    is_adapter = peft_models.is_peft_model(model) or (options is not None and model._hf_peft_config_loaded)
     left_out = {memory_of(x) for x in peft_models.never_saved(model)} if is_adapter else set()
     blanks = {key: _blank(x) for key, x in state.items() if isinstance(x, Tensor) and memory_of(x) in left_out}
     whole = gathered(job, {key: x for key, x in state.items() if key not in blanks}, keep=job.rank == 0)
@@ -48,50 +60,46 @@ def save_pretrained(job: Job, model: Any, /, *args: Any, **kwargs: Any) -> None:
             type(model).save_pretrained(model, *args, state_dict=whole | blanks, **kwargs)
 
 
-def _options(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The arguments by name, with their defaults. None unless the model is one of transformers."""
-    if not is_transformers_model(model):
-        return None
+def _options(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Options:
     from transformers import PreTrainedModel
 
-    bound = inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs)
-    bound.apply_defaults()
-    options = {name: value for name, value in bound.arguments.items() if name not in ("self", "kwargs")}
-    if options["distributed_checkpoint"]:
-        raise ShardplanError("distributed_checkpoint=True is for models that torch shards. Use shardplan.save.")
-    if options.pop("state_dict") is not kwargs.get("state_dict"):
+    signature = inspect.signature(PreTrainedModel.save_pretrained)
+    given = dict(signature.bind(model, *args, **kwargs).arguments)
+    del given["self"]
+    given |= given.pop("kwargs", {})
+    if "state_dict" in given:
         raise ShardplanError("Pass state_dict to save_pretrained as a keyword.")
-    return options | bound.kwargs
+    if given.get("distributed_checkpoint"):
+        raise ShardplanError("distributed_checkpoint=True is for models that torch shards. Use shardplan.save.")
+    return _Options(given, {name: each.default for name, each in signature.parameters.items()})
 
 
 def _blank(x: Tensor | Source) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
-def _write_folder(
-    model: Any, state: Mapping[str, Tensor], options: Mapping[str, Any], whole: Callable[[str], Tensor]
-) -> None:
+def _write_folder(model: Any, state: Mapping[str, Tensor], options: _Options, whole: Callable[[str], Tensor]) -> None:
     """The new files replace the old only once all have been written."""
     from huggingface_hub import split_torch_state_dict_into_shards
 
-    if not options["is_main_process"]:
+    if not options.get("is_main_process"):
         return
     stored: Mapping[str, Source] = {
         key: Computed(tuple(state[key].shape), state[key].dtype, partial(whole, key)) for key in _saved(model, state)
     }
-    if options["save_original_format"]:
+    if options.get("save_original_format"):
         stored = conversion.to_stored(model, stored)
-    variant = f".{options['variant']}" if options["variant"] else ""
+    variant = f".{options.get('variant')}" if options.get("variant") else ""
     split = split_torch_state_dict_into_shards(
         {key: _blank(source) for key, source in stored.items()},
         filename_pattern=f"model{variant}{{suffix}}.safetensors",
-        max_shard_size=options["max_shard_size"],
+        max_shard_size=options.get("max_shard_size"),
     )
-    folder, index = Path(options["save_directory"]), f"model.safetensors.index{variant}.json"
+    folder, index = Path(options.get("save_directory")), f"model.safetensors.index{variant}.json"
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as name:
-        draft, others = Path(name), {key: x for key, x in options.items() if key != "save_directory"}
-        type(model).save_pretrained(model, name, **others | {"state_dict": {}, "save_original_format": False})
+        draft, others = Path(name), {key: x for key, x in options.given.items() if key != "save_directory"}
+        type(model).save_pretrained(model, name, state_dict={}, **others)
         (draft / f"model{variant}.safetensors").unlink(missing_ok=True)
         for file, keys in split.filename_to_tensors.items():
             specs = {key: TensorSpec(stored[key].shape, stored[key].dtype) for key in keys}

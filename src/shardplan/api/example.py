@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -56,8 +56,7 @@ def arguments_of(example: Any) -> Arguments:
     )
 
 
-def device_of(model: nn.Module) -> torch.device:
-    """Where the model's tensors are, which must be one place."""
+def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise ShardplanError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if next(itertools.islice(model.modules(), _MOST_MODULES, None), None) is not None:
@@ -68,7 +67,17 @@ def device_of(model: nn.Module) -> torch.device:
         raise ShardplanError(
             f"The parameter {lazy[0]} has no shape yet. Run the model once first, so that its lazy modules are built."
         )
+
+
+def device_of(model: nn.Module, stored: Collection[str] = ()) -> torch.device:
+    """Where the model's tensors are, which must be one place.
+
+    `torch.Tensor(size)` ignores the meta device. That does no harm to the parameters that are `stored`.
+    """
+    check_model(model)
     devices = {p.device for p in model.parameters()} or {b.device for b in model.buffers()}
+    if torch.device("meta") in devices and all(p.is_meta or name in stored for name, p in model.named_parameters()):
+        return torch.device("meta")
     if len(devices) > 1:
         raise ShardplanError(
             f"The model's parameters are on {' and '.join(sorted(map(str, devices)))}. Move it to one with "

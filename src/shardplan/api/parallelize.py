@@ -16,7 +16,7 @@ from shardplan._torch.fake import compiler_is_imported
 from shardplan._torch.inductor import missing_compiler
 from shardplan.api import planning
 from shardplan.api.adapted import adapt_experts, adapt_saving
-from shardplan.api.example import Capture, arguments_of, device_of, rehearse, whole_indices
+from shardplan.api.example import Capture, arguments_of, check_model, device_of, rehearse, whole_indices
 from shardplan.api.held import tensor_names
 from shardplan.api.materialize import materialize
 from shardplan.api.optimizers import prefer_fused_optimizers
@@ -134,7 +134,8 @@ def _checked_request(
     undo: contextlib.ExitStack,
 ) -> _Request:
     with failing_together(job, "parallelize"):
-        config, device, arguments = config_from(settings), _device(model, wanted_device), arguments_of(example)
+        config, arguments = config_from(settings), arguments_of(example)
+        check_model(model)
         if "timeout" in settings:
             job.network.timeout = config.timeout
         given = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
@@ -142,6 +143,7 @@ def _checked_request(
         check_inputs(inputs, padding)
         tied = tensor_names(model)
         stored = Weights({}, {}) if weights is None else find_weights(model, weights, job.rank == 0, undo)
+        device = _device(device_of(model, stored.sources), wanted_device)
         if given is not None:
             given = _with_untied(given, model, tied) if isinstance(given, Plan) else given
             _check_plan(job, model, mesh, given, config)
@@ -206,8 +208,7 @@ def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> N
         return_freed_memory()
 
 
-def _device(model: nn.Module, wanted: Any) -> torch.device:
-    own = device_of(model)
+def _device(own: torch.device, wanted: Any) -> torch.device:
     return default_device() if wanted is None and own.type == "meta" else checked_device(wanted or own)
 
 

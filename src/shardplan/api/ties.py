@@ -29,8 +29,10 @@ def follow_stored_ties(model: nn.Module, sources: Mapping[str, Source], where: s
     """As in `from_pretrained`, a tie that the config asks for holds unless both names are stored, and differ."""
     ties = declared_ties(model)
     undo.callback(ties.update, dict(ties))
+    shapes = {name: x.shape for name, x in model.state_dict().items()}
     for name, origin in ties.items():
-        if name not in sources or origin not in sources:
+        can_be_tied = name in shapes and shapes[name] == shapes.get(origin)
+        if can_be_tied and (name not in sources or origin not in sources):
             _assign(model, name, tensor_at(model, origin), undo)  # `to("meta")` has untied them.
     for names in names_by_tensor(model):
         stored = sorted((name for name in names if name in sources), key=lambda name: name in ties)
@@ -43,7 +45,7 @@ def follow_stored_ties(model: nn.Module, sources: Mapping[str, Source], where: s
                     f"{stored[0]} and {name} are one tensor in the model, but differ in {where}. Build the model "
                     "without tying them."
                 )
-            own = nn.Parameter(torch.empty_like(shared), shared.requires_grad)
+            own = nn.Parameter(shared.detach().clone(), shared.requires_grad)
             _assign(model, name, own, undo)
             _train_too(shared, own, name, undo)
             del ties[name]

@@ -56,7 +56,7 @@ def check_complete(model: nn.Module, found: Converted, where: str, warn: bool) -
         raise ShardplanError(f"{where} lacks {first_few(needed, 4)}.{instead} Pass this model's weights.")
     if lacking and warn:
         text = f"{where} lacks {first_few([names[0] for names in lacking], 4)}, so the model initialises them."
-        warnings.warn(text, ShardplanWarning, stacklevel=6)
+        warnings.warn(text, ShardplanWarning, stacklevel=5)
 
 
 def check_all_used(model: nn.Module, stored: Mapping[str, Source], found: Converted, where: str) -> None:
