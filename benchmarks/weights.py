@@ -3,7 +3,8 @@
 `types` saves each of transformers' model types at a tiny size, and loads it into a meta model under "zero". Every
 tensor must be `from_pretrained`'s, with the same ties. Then `save_pretrained` must write the files that transformers
 writes, and `from_pretrained` must read the model back from `shardplan export`. A type counts if its tiny model can be
-built, saved and loaded by transformers alone. `architectures.py` tries its forward.
+built, saved and loaded by transformers alone. `architectures.py` tries its forward. A type is "as saved" if
+we give it the saved values, some of which `from_pretrained` initialises again.
 
 `pretrained` loads real files by their names on the hub, compares the logits, and measures how much each rank's resident
 memory grows while it loads and while it saves.
@@ -13,6 +14,7 @@ Both exit with 1 if a model is wrong.
 
 import argparse
 import gc
+import math
 import os
 import sys
 import tempfile
@@ -34,7 +36,7 @@ from torch import Tensor, nn
 import shardplan
 from shardplan.checkpoint.whole import export
 
-SAME, REFUSED, WRONG, NOT_COUNTED = VERDICTS = "same", "refused", "WRONG", "not counted"
+SAME, AS_SAVED, REFUSED, WRONG, NOT_COUNTED = VERDICTS = "same", "as saved", "refused", "WRONG", "not counted"
 RANKS = 2
 MOST_PARAMETERS = 20_000_000
 SETTINGS = {"strategy": "zero", "machine": shardplan.Machine(), "device": "cpu"}
@@ -84,26 +86,28 @@ def stored_in(folder: Path) -> dict[str, Tensor]:
     return load_file(folder / "model.safetensors")
 
 
-def compare(kind: type, folder: Path, want: nn.Module) -> str | None:
-    """What is wrong, if anything."""
+def compare(saved: nn.Module, want: nn.Module, folder: Path) -> tuple[str, str]:
+    kind = type(saved)
     model = on_meta(kind, folder / "given")
     model.forward = torch.neg
     shardplan.parallelize(model, torch.ones(RANKS), weights=folder / "given", **SETTINGS)
     if name := first_difference(tensors_of(model), tensors_of(want)):
-        return f"{name} is not from_pretrained's"
+        if first_difference(tensors_of(model), tensors_of(saved)) is None:
+            return AS_SAVED, f"from_pretrained overwrites part of {name}"
+        return WRONG, f"{name} is not from_pretrained's"
     if ties_of(model) != ties_of(want):
-        return "its ties are not from_pretrained's"
+        return WRONG, "its ties are not from_pretrained's"
     model.save_pretrained(folder / "saved")
     shardplan.save(folder / "checkpoint", model=model)
     if dist.get_rank():
-        return None
+        return SAME, ""
     want.save_pretrained(folder / "theirs")
     if name := first_difference(stored_in(folder / "saved"), stored_in(folder / "theirs")):
-        return f"save_pretrained's {name} is not transformers'"
+        return WRONG, f"save_pretrained's {name} is not transformers'"
     export(folder / "checkpoint", folder / "saved")
     if name := first_difference(tensors_of(kind.from_pretrained(folder / "saved")), tensors_of(want)):
-        return f"{name} does not come back from export"
-    return None
+        return WRONG, f"{name} does not come back from export"
+    return SAME, ""
 
 
 def check(model_type: str, folder: Path) -> tuple[str, str]:
@@ -121,10 +125,9 @@ def check(model_type: str, folder: Path) -> tuple[str, str]:
     except Exception:
         return NOT_COUNTED, traceback.format_exc()
     try:
-        wrong = compare(type(model), folder, want)
+        return compare(model, want, folder)
     except Exception:
         return REFUSED, traceback.format_exc()
-    return (WRONG, wrong) if wrong else (SAME, "")
 
 
 def check_each(model_types: list[str], folder: str) -> Iterator[tuple[str, str]]:
@@ -188,19 +191,19 @@ def growth(run: Callable[[], object]) -> int:
     return int(status["VmHWM"].split()[0]) * 1024 - before
 
 
-def load_pretrained(name: str, folder: str) -> Iterator[dict[str, float]]:
+def load_pretrained(name: str, folder: str | None) -> Iterator[dict[str, float]]:
     quiet()
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
     model = on_meta(kind, name).eval()
     example, start = example_for(model), time.perf_counter()
     found = {"load": growth(lambda: shardplan.parallelize(model, example, weights=name, **SETTINGS))}
     found["seconds"] = time.perf_counter() - start
-    found["save"] = growth(lambda: model.save_pretrained(folder))
+    found["save"] = growth(lambda: model.save_pretrained(folder)) if folder else math.nan
     sizes = [p.numel() * p.element_size() for p in model.parameters()]
     with torch.no_grad():
         got = shardplan.gather(model(**example)[0])
         # One rank compares with the hub's files, and the other with those just saved.
-        want = kind.from_pretrained(folder if dist.get_rank() else name, dtype=torch.float32)(**example)[0]
+        want = kind.from_pretrained(folder if folder and dist.get_rank() else name, dtype=torch.float32)(**example)[0]
     error = ((got - want).abs().max() / want.abs().max()).item()
     yield found | {"size": sum(sizes), "largest": max(sizes), "error": error}
 
@@ -211,7 +214,7 @@ def run_pretrained(options: argparse.Namespace) -> bool:
     is_right = True
     for name in options.names:
         with tempfile.TemporaryDirectory() as folder:
-            ranks = Contender(RANKS, load_pretrained, name, folder, fresh=True)
+            ranks = Contender(RANKS, load_pretrained, name, None if options.load_only else folder, fresh=True)
             results = ranks.advance()
             ranks.close()
         worst = {key: max(each[key] for each in results) for key in results[0]}
@@ -236,6 +239,7 @@ def main() -> None:
     types.set_defaults(run=run_types)
     pretrained = commands.add_parser("pretrained")
     pretrained.add_argument("names", nargs="*", default=PRETRAINED)
+    pretrained.add_argument("--load-only", action="store_true", help="write nothing to disk")
     pretrained.set_defaults(run=run_pretrained)
     options = parser.parse_args()
     print(f"{RANKS} ranks on {hardware()}, transformers {transformers.__version__}")

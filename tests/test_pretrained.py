@@ -18,6 +18,7 @@ from torch import nn
 import shardplan as sp
 from shardplan import S
 from shardplan.checkpoint import tensor_file
+from shardplan.checkpoint.whole import export
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 from tiny_models import tiny_model
@@ -89,6 +90,19 @@ def test_converted_tensors_load_into_blockwise_layouts(ranks, tmp_path):
     kind, batch = saved(models.mixtral, tmp_path)
     pins = {"*.0.mlp.experts.gate_up_proj": S(1, outer=2), "*.1.mlp.experts.gate_up_proj": S(1), "*.down_proj": S(2)}
     ranks(3).run(there_and_back, kind, tmp_path, batch, pins=pins)
+
+
+def through_export(kind, folder, batch):
+    plain = kind.from_pretrained(folder)
+    sp.save(folder / "run", model=sp.parallelize(copy.deepcopy(plain), batch, **SETTINGS))
+    export(folder / "run", out := folder / f"out-{rank()}")
+    assert_same_model(sp.parallelize(on_meta(kind, folder), batch, weights=out, **SETTINGS), plain)
+    assert_same_model(kind.from_pretrained(out, config=plain.config), plain)
+
+
+def test_an_exported_checkpoint_loads(ranks, tmp_path):
+    kind, batch = saved(models.mixtral, tmp_path)
+    ranks(2).run(through_export, kind, tmp_path, batch)
 
 
 def stay_within_bounds(kind, folder, batch):
@@ -286,6 +300,31 @@ def test_a_save_replaces_the_last_one_unless_it_fails(ranks, tmp_path):
     ranks(2).run(save_over_and_over, tmp_path)
 
 
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **batch):
+        return self.inner(**batch)
+
+    def save_pretrained(self, folder, state_dict):
+        self.inner.save_pretrained(folder, state_dict={k.removeprefix("inner."): x for k, x in state_dict.items()})
+
+
+def save_through_a_wrapper(folder):
+    plain, batch = models.llama(layers=1)
+    model = sp.parallelize(Wrapper(copy.deepcopy(plain)), batch, **SETTINGS)
+    model.save_pretrained(folder)
+    assert_equal(stored_in(folder), dict(plain.state_dict()))
+    with pytest.raises(sp.ShardplanError, match="Ranks disagree on the call"):
+        model.save_pretrained(folder) if rank() else model(**batch)
+
+
+def test_a_wrapper_saves_its_own_way_if_every_rank_calls_it(ranks, tmp_path):
+    ranks(2).run(save_through_a_wrapper, tmp_path)
+
+
 TARGETS = ["q_proj", "down_proj"]
 ADAPTERS = {
     "lora": peft.LoraConfig(r=4, target_modules=[*TARGETS, "embed_tokens"], modules_to_save=["lm_head"]),
@@ -331,6 +370,20 @@ def test_a_peft_model_starts_from_its_base_and_resumes_from_its_adapter(ranks, t
     ranks(2).run(under_adapters, kind, tmp_path, batch, ADAPTERS[name])
 
 
+def with_a_new_head(folder, batch):
+    base = on_meta(transformers.LlamaForSequenceClassification, folder, pad_token_id=0)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", target_modules=TARGETS))
+    with warns_on_the_first_rank("lacks score.weight"):
+        sp.parallelize(model, {"input_ids": batch["input_ids"]}, weights=folder, **SETTINGS)
+    original, trained = sp.full_state_dict(nn.ModuleList([base.score])).values()
+    assert torch.equal(original, trained) and 0.01 < trained.std() < 0.03
+
+
+def test_a_new_head_under_peft_is_initialised_once(ranks, tmp_path):
+    _, batch = saved(lambda: models.llama(layers=1), tmp_path)
+    ranks(2).run(with_a_new_head, tmp_path, batch)
+
+
 def under_other_adapters(kind, folder, batch):
     config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
     model = sp.parallelize(peft.get_peft_model(on_meta(kind, folder), config), batch, weights=folder, **SETTINGS)
@@ -340,7 +393,7 @@ def under_other_adapters(kind, folder, batch):
     assert_same_model(model.unload(), kind.from_pretrained(folder))
 
     for config, message in (
-        (peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="olora"), "init_lora_weights='olora'"),
+        (peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="nora"), "init_lora_weights='nora'"),
         (peft.LoHaConfig(target_modules=["q_proj"]), "LOHA adapters"),
     ):
         for weights in (folder, None):

@@ -1,7 +1,7 @@
 """Running a meta model's own initialisation again, on shards.
 
 `__init__` can't be run again, only the methods that convention names. A NaN shows a tensor that they have not written.
-A meta tensor counts the writes to it, which shows one that `__init__` wrote more often than they do.
+A meta tensor counts the writes to it, which shows a parameter that `__init__` wrote more often than they do.
 """
 
 from __future__ import annotations
@@ -39,7 +39,8 @@ def initialise(model: nn.Module, writes: Mapping[str, int]) -> None:
             inside = (m for each, m in wanted.items() if each not in theirs and _is_inside(each, name))
             _call_init_weights(module, inside)
             _call(module, "init_weights", times=_mentions(module, "init_weights"))
-    ours = [name for name in writes if name.rpartition(".")[0] not in theirs]
+    parameters = dict(model.named_parameters())
+    ours = [name for name in writes if name in parameters and name.rpartition(".")[0] not in theirs]
     for name, module in _children_first(model, [*tensors.unset(), *tensors.written_less(ours)]).items():
         if name not in theirs and not _mentions(module, "init_weights"):
             _call(module, "init_weights", times=1)
@@ -54,7 +55,7 @@ def initialise(model: nn.Module, writes: Mapping[str, int]) -> None:
             f"The model is on the meta device, so what its __init__ or the script wrote to {first_few(names, 4)} is "
             f"lost. Make those writes {_FIX}, or pass weights=."
         )
-    _check_no_uncounted_writes(model, [name for name in ours if isinstance(tensor_at(model, name), nn.Parameter)])
+    _check_no_uncounted_writes(model, ours)
 
 
 class _Tensors:

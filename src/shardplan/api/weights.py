@@ -50,9 +50,9 @@ def find_weights(model: nn.Module, weights: PathLike, warn: bool, undo: ExitStac
     beside = [path / name for name in extra_files if (path / name).is_file()]
     stored, where = tensors_in(dict.fromkeys([*files_at(path), *beside])), str(path)
 
-    has_adapters = base is not model and not (model.state_dict().keys() - base.state_dict().keys()).isdisjoint(stored)
-    target = model if has_adapters else base
-    is_converted = is_transformers_model(target) and not has_adapters
+    is_stored_with_adapters = not (model.state_dict().keys() - base.state_dict().keys()).isdisjoint(stored)
+    target = model if is_stored_with_adapters else base
+    is_converted = is_transformers_model(target) and not is_stored_with_adapters
     found = conversion.from_stored(target, stored) if is_converted else _by_name(target, stored)
     weight_checks.check_not_quantised(target, stored, found, where, loading.says_quantised(path))
     weight_checks.check_shapes(target, found.sources, where)
