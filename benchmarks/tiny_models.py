@@ -63,7 +63,7 @@ class Tiny(NamedTuple):
 def build(model_type: str) -> Tiny:
     """In float64 if the model runs in it, else in float32. Raises if it trains in neither."""
     torch.manual_seed(0)
-    model = _model(model_type)
+    model = tiny_model(model_type)
     make_batch = TYPES[model_type].make_batch
     if make_batch in (batches.image_text, batches.audio_text):
         make_batch = partial(make_batch, places=_places(model, make_batch))
@@ -84,14 +84,14 @@ def step(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     return outputs
 
 
-def _model(model_type: str) -> nn.Module:
+def tiny_model(model_type: str, most_parameters: int = MOST_PARAMETERS) -> nn.Module:
     names, config = TYPES[model_type].classes[model_type], tiny_config(model_type)
     kind = getattr(transformers, names if isinstance(names, str) else names[0])
     if TYPES[model_type].group == "causal" and not isinstance(config, kind.config_class):
         config = config.get_text_config()
     with torch.device("meta"):
         sizes = {name: p.numel() for name, p in kind(copy.deepcopy(config)).named_parameters()}
-    if sum(sizes.values()) > MOST_PARAMETERS:
+    if sum(sizes.values()) > most_parameters:
         raise ValueError(f"it has {sum(sizes.values()):,} parameters; the largest is {max(sizes, key=sizes.get)}")
     model = kind(config).float().train()
     for module in model.modules():

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardplan._torch import modules
-from shardplan.adapters.experts import take_over_experts
+from shardplan.adapters.libraries import HOOK_PACKAGES
+from shardplan.api.adapted import adapt_experts
 from shardplan.capture.copies import copies, without_global_hooks
 from shardplan.capture.indices import check_indices
 from shardplan.capture.rehearsal import CantPlan, Rehearsal
@@ -55,8 +56,7 @@ def arguments_of(example: Any) -> Arguments:
     )
 
 
-def device_of(model: nn.Module) -> torch.device:
-    """Where the model's tensors are, which must be one place."""
+def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise ShardplanError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if next(itertools.islice(model.modules(), _MOST_MODULES, None), None) is not None:
@@ -67,7 +67,17 @@ def device_of(model: nn.Module) -> torch.device:
         raise ShardplanError(
             f"The parameter {lazy[0]} has no shape yet. Run the model once first, so that its lazy modules are built."
         )
+
+
+def device_of(model: nn.Module, stored: Collection[str] = ()) -> torch.device:
+    """Where the model's tensors are, which must be one place.
+
+    `torch.Tensor(size)` ignores the meta device. That does no harm to the parameters that are `stored`.
+    """
+    check_model(model)
     devices = {p.device for p in model.parameters()} or {b.device for b in model.buffers()}
+    if torch.device("meta") in devices and all(p.is_meta or name in stored for name, p in model.named_parameters()):
+        return torch.device("meta")
     if len(devices) > 1:
         raise ShardplanError(
             f"The model's parameters are on {' and '.join(sorted(map(str, devices)))}. Move it to one with "
@@ -94,7 +104,6 @@ def rehearse(
 
     The script's hooks are left out, unless the model needs them.
     """
-    take_over_experts()
     tables = (*modules.global_hook_tables(), *(x for each in model.modules() for x in modules.hook_tables(each)))
     if any(tables):
         with contextlib.suppress(ShardplanError), without_global_hooks():
@@ -108,7 +117,7 @@ def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with
     same_generators = rng.restoring(rng.generators_of(rehearsal.device), python=True)
     with same_generators, torch.inference_mode(False), torch.enable_grad(), contextlib.closing(rehearsal):
         try:
-            graph = _graph(rehearsal, *copies(model, arguments, with_hooks))
+            graph = _graph(rehearsal, *copies(model, arguments, with_hooks, HOOK_PACKAGES))
         except CantPlan as error:
             obstacle = f"{error}{where_raised(error.__cause__ or error)}"
         writes = rehearsal.writer.checkpoint_writes
@@ -121,6 +130,7 @@ def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with
 
 
 def _graph(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments) -> Graph:
+    adapt_experts(model)
     try:
         with rehearsal.recording():
             returned = model(*arguments[0], **arguments[1])
