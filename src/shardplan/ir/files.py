@@ -1,10 +1,12 @@
-"""Versioned JSON files, with errors that name the file, the field and the fix."""
+"""Reading versioned JSON files, with errors that name the file, the field and the fix; and replacing files whole."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,13 @@ VERSION = 1
 MANIFEST = "manifest.json"
 """Of a checkpoint."""
 MOST_BYTES = 1 << 26
+_NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
+"""What file systems answer that have no way to sync a file of that kind, as CIFS has none for a folder."""
+
+
+def printable(text: str) -> str:
+    """With escapes in place of the characters that a terminal would obey."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -29,13 +38,28 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def reading(path: PathLike) -> Iterator[dict[str, Any]]:
-    """The object in a JSON file. Errors that the block raises get the file's name."""
+def _naming(path: PathLike) -> Iterator[None]:
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MOST_BYTES + 1)
+        yield
+    except OSError as error:
+        raise ShardplanError(f"{os.fspath(path)}: {error.strerror}. Check the path.") from None
+    except ShardplanError as error:
+        raise ShardplanError(printable(f"{os.fspath(path)}: {error}")) from None
+
+
+def read_bytes(path: PathLike) -> bytes:
+    with _naming(path), open(os.path.expanduser(path), "rb") as file:
+        data = file.read(MOST_BYTES + 1)
         if len(data) > MOST_BYTES:
             raise ShardplanError(f"The file is larger than the limit of {size_text(MOST_BYTES)}. Is it the right one?")
+        return data
+
+
+@contextlib.contextmanager
+def reading(path: PathLike, data: bytes | None = None) -> Iterator[dict[str, Any]]:
+    """The object in a JSON file, whose `data` may have been read already. Errors of the block get the file's name."""
+    data = read_bytes(path) if data is None else data
+    with _naming(path):
         try:
             fields = json.loads(data, object_pairs_hook=_without_repeats)  # Given bytes, it finds the encoding.
         except (ValueError, RecursionError) as error:
@@ -44,10 +68,6 @@ def reading(path: PathLike) -> Iterator[dict[str, Any]]:
         if not isinstance(fields, dict):
             raise ShardplanError(f"The file holds a {type(fields).__name__}, but should hold one object, in braces.")
         yield fields
-    except OSError as error:
-        raise ShardplanError(f"{os.fspath(path)}: {error.strerror}. Check the path.") from None
-    except ShardplanError as error:
-        raise ShardplanError(f"{os.fspath(path)}: {error}") from None
 
 
 def without_header(fields: Mapping[str, Any], kind: str) -> dict[str, Any]:
@@ -68,17 +88,53 @@ def with_header(fields: Mapping[str, Any], kind: str) -> dict[str, Any]:
 
 
 def write(path: PathLike, text: str) -> None:
-    """Replace the file in one step, so that a reader, or another rank that writes it too, never sees half of it."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A path at which the block writes a new file, of text or bytes, which then replaces `path` in one step.
+
+    A reader, or another rank that writes it too, never sees half of it. If the block raises, `path` is as it was.
+    """
+    given = Path(os.path.expanduser(path))
+    target = Path(os.path.realpath(given))
+    # Processes in separate containers may have the same id, and ranks often have the same random state.
+    draft = target.with_name(f".{target.name[:32]}.{secrets.token_hex(8)}.draft")
     try:
-        if target.exists() and not target.is_file():  # Such as /dev/stdout, which must not be replaced.
-            target.write_text(text, encoding="utf-8")
+        if given.exists() and not given.is_file():  # Such as /dev/stdout, which must not be replaced.
+            yield given
             return
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(target)
+        yield draft
+        replace(draft, target)
     except OSError as error:
+        raise ShardplanError(f"Can't write {os.fspath(path)}: {error.strerror}. Choose another path.") from None
+    finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-        raise ShardplanError(f"Can't write {os.fspath(path)}: {error.strerror}. Choose another path.") from None
+
+
+def replace(draft: Path, target: Path) -> None:
+    """Put a finished file in the place of `target`. After a power cut, that is still the old file or the new one."""
+    _sync(draft, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    draft.replace(target)
+    sync_folder(target.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder last."""
+    with contextlib.suppress(PermissionError):  # One may be allowed to write in a folder, but not to open it.
+        _sync(path, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_SYNC:
+            raise
+    finally:
+        os.close(descriptor)
