@@ -14,7 +14,8 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--all-ops", action="store_true", help="sweep all of PyTorch's OpInfo ops, not a seeded part")
-    parser.addoption("--kills", type=int, default=6, help="how often to kill a save at a random time")
+    parser.addoption("--kills", type=int, default=8, help="rounds of kills, beside a second writer and a reader")
+    parser.addoption("--first-kill", type=int, default=0, help="the seed of the first of them")
     parser.addoption("--programs", type=int, default=60, help="how many random programs to compare with one process")
     parser.addoption("--first-program", type=int, default=0, help="the seed of the first of them")
 

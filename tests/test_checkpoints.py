@@ -1,11 +1,16 @@
 """Checkpoints resume a run, under any plan, and turn into ordinary files."""
 
 import collections
+import contextlib
 import copy
+import functools
 import json
 import math
+import os
 import pickle
 import random
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +24,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from support import models
-from support.compare import assert_near, pair, rank, whole_mesh
+from support.checkpoints import Average, Holder
+from support.compare import SLOW_CORES, assert_near, pair, rank, whole_mesh
 from support.runs import Run
 from support.shards import scatter
 from torch import nn
@@ -190,17 +196,106 @@ def test_tensors_that_are_passed_are_filled_in_place(tmp_path):
         sp.load(tmp_path, ema={"biases": target})
 
 
+def test_unusual_names_and_states_come_back(tmp_path):
+    def objects(number):
+        model = nn.Linear(2, 2)
+        model.register_buffer("graph", (number * torch.eye(2)).to_sparse())
+        with torch.inference_mode():
+            inferred = torch.full((2, 3), number).T
+        alike = {1: torch.full((2,), number), "1": torch.full((2,), 2 * number), "\ud800": torch.tensor(number)}
+        counts = Holder(collections.Counter(a=number))
+        return {"model": model, "counts": counts, "__metadata__": inferred, "alike": alike}
+
+    deep = functools.reduce(lambda inner, _: {"a": inner}, range(100), 7)
+    sp.save(tmp_path, **(saved := objects(1.0)), deep=deep)
+    ours = objects(5.0)
+    assert sp.load(tmp_path, **ours)["deep"] == deep
+    assert ours.pop("counts").state == saved.pop("counts").state
+    torch.testing.assert_close(ours.pop("model").state_dict(), saved.pop("model").state_dict(), rtol=0, atol=0)
+    assert repr(ours) == repr(saved)
+
+
+def test_a_load_reuses_the_optimizers_memory_and_fills_an_average(tmp_path):
+    def trained():
+        model = nn.Linear(100, 100)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.randn(100)).square().sum().backward()
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer, "average": Average()}
+
+    sp.save(tmp_path, **(saved := trained()))
+    ours = trained()
+    before = ours["optimizer"].state[ours["model"].weight]["exp_avg"]
+    sp.load(tmp_path, **ours)
+    assert ours["optimizer"].state[ours["model"].weight]["exp_avg"] is before
+    for name in saved:
+        torch.testing.assert_close(ours[name].state_dict(), saved[name].state_dict(), rtol=0, atol=0)
+
+
 def values_by_rank(path):
     own = {"position": rank(), "seen": torch.arange(rank() + 1), "noise": torch.full((2,), rank())}
-    sp.save(path, own=own)
-    torch.testing.assert_close(sp.load(path)["own"], own)
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1 + rank())
+    sp.save(path, own=own, loader=Holder({"position": rank()}), optimizer=optimizer, step=7)
+    torch.testing.assert_close(sp.load(path, own=None, loader=(loader := Holder({})))["own"], own)
+    assert loader.state == {"position": rank()}
 
 
-def test_each_rank_gets_its_own_values_back(ranks, tmp_path):
+def without_values_by_rank(path):
+    loader, optimizer = Holder({}), torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=5)
+    for objects, names in [
+        ({}, "own=None"),
+        ({"loader": loader}, "loader=None, own=None"),
+        ({"own": None, "optimizer": optimizer}, "optimizer=None"),
+    ]:
+        with pytest.raises(sp.ShardplanError, match=rf"differed between the 2 ranks.* leave it out with .*, {names}\)"):
+            sp.load(path, **objects)
+    assert (loader.state, optimizer.param_groups[0]["lr"]) == ({}, 5)
+    assert sp.load(path, own=None) == sp.load(path, own=None, loader=None) == {"step": 7}
+
+
+def test_each_rank_gets_its_own_values_back_and_other_ranks_must_leave_them_out(ranks, tmp_path):
     ranks(2).run(values_by_rank, tmp_path)
-    with pytest.warns(sp.ShardplanWarning, match="own differed between the 2 ranks"):
-        own = sp.load(tmp_path)["own"]
-    assert (own["position"], own["seen"].tolist(), own["noise"].tolist()) == (0, [0], [0, 0])
+    without_values_by_rank(tmp_path)
+    ranks(3).run(without_values_by_rank, tmp_path)
+
+
+def with_buffers():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model.register_buffer("seen", torch.zeros(()))
+    return model
+
+
+def buffers_by_rank(folder):
+    wrapped = nn.parallel.DistributedDataParallel(model := with_buffers())
+    wrapped(torch.randn(4, 2) + rank()).sum().backward()
+    sp.save(folder / "statistics", model=model)
+    model.seen += rank()
+    sp.save(folder / "wrapped", model=wrapped)
+    sp.save(folder / "bare", model=model)
+    return model.state_dict()
+
+
+def test_of_buffers_that_ddp_would_broadcast_rank_0s_count(ranks, tmp_path):
+    first, _ = ranks(2).run(buffers_by_rank, tmp_path)
+    for name in ("statistics", "wrapped"):
+        sp.load(tmp_path / name, model=(model := with_buffers()))
+        torch.testing.assert_close(model.state_dict(), first, rtol=0, atol=0)
+    with pytest.raises(sp.ShardplanError, match=r"model differed .* export"):
+        sp.load(tmp_path / "bare", model=with_buffers())
+
+
+def resume_as_the_docs_do(folder):
+    page = (Path(__file__).parent.parent / "docs/checkpoints.md").read_text()
+    unmeasured = mock.patch.object(sp, "parallelize", functools.partial(sp.parallelize, machine=SLOW_CORES))
+    with contextlib.chdir(folder), mock.patch.dict(os.environ, WORLD_SIZE=str(dist.get_world_size())), unmeasured:
+        exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    return names["done"], names["plan"] is not None, sp.full_state_dict(names["model"])
+
+
+def test_the_docs_way_to_resume_works_on_any_number_of_ranks(ranks, tmp_path):
+    first, same, other = (ranks(size).run(resume_as_the_docs_do, tmp_path)[0] for size in (2, 2, 3))
+    assert [each[:2] for each in (first, same, other)] == [(0, False), (4, True), (4, False)]
+    torch.testing.assert_close(other[2], first[2], rtol=0, atol=0)
 
 
 def to_ordinary_files(folder):
@@ -251,3 +346,10 @@ def open_version_1():
 def test_a_checkpoint_of_format_version_1_opens(ranks):
     open_version_1()
     ranks(2).run(open_version_1)
+
+
+def test_a_checkpoint_of_format_version_1_can_be_saved_over(tmp_path):
+    path = shutil.copytree(STORED / "checkpoint-1", tmp_path / "run")
+    (old,) = path.glob("data-*")
+    sp.save(path, step=3)
+    assert sp.load(path) == {"step": 3} and not old.exists()

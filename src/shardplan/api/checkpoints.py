@@ -18,7 +18,8 @@ def save(path: files.PathLike, /, **objects: Any) -> None:
     An object is a model, an optimizer, a generator, anything else with `state_dict` and `load_state_dict`, or a plain
     value. The random state and a model's plan are saved too. Every rank must call this, and see the same folder.
 
-    Whenever the job dies or the disk fills up, `path` holds the old checkpoint or the new one, whole.
+    Whenever the job dies or the disk fills up, `path` holds the old checkpoint or the new one, whole. While one job
+    saves, another's save to the same path is refused. Other files in the folder are kept.
     """
     saving.save(default_job(), path, objects, current_plan)
 
@@ -27,7 +28,10 @@ def load(path: files.PathLike, /, **objects: Any) -> dict[str, Any]:
     """Fill `objects` in place from the checkpoint at `path`, set the random state, and return the plain values.
 
     Every rank must call this. The number of ranks, the mesh and the plan may differ from those of the `save`, and saved
-    objects may be left out. A damaged checkpoint, or one of other objects, raises and changes nothing.
+    objects may be left out. A damaged checkpoint, or one of other objects, raises and changes nothing. Beside a
+    save, this gives the old checkpoint or the new one.
+
+    What differed between the ranks that saved it can't be loaded on another number: pass `name=None` to leave it out.
     """
     return loading.load(default_job(), path, objects)
 

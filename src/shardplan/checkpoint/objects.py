@@ -50,6 +50,14 @@ def unwrapped(item: Any) -> Any:
     return item if inner is None else unwrapped(inner)
 
 
+def broadcast_buffers(item: Any) -> set[str]:
+    """The names of the buffers that DDP, if it is around this model, sets to rank 0's before each forward."""
+    if isinstance(item, DistributedDataParallel):
+        return {name for name, _ in unwrapped(item).named_buffers()} if item.broadcast_buffers else set()
+    inner = modules.inside_compiled(item) if isinstance(item, nn.Module) else None
+    return set() if inner is None else broadcast_buffers(inner)
+
+
 def kind_of(item: Any) -> str:
     classes: Any = {"module": nn.Module, "optimizer": torch.optim.Optimizer, "generator": (torch.Generator, Generator)}
     for kind, cls in classes.items():

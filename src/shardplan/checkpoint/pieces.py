@@ -6,14 +6,16 @@ import itertools
 import math
 import mmap
 from collections.abc import Iterable, Sequence
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardplan.checkpoint.tensor_file import bytes_of
+from shardplan.checkpoint.tensor_file import bytes_of, opened
 from shardplan.errors import ShardplanError
+from shardplan.ir.files import printable
 from shardplan.layout.mesh import Coordinate, Mesh
 from shardplan.layout.sbp import Layout
 from shardplan.layout.shards import Range, Shape, grid_of
@@ -32,6 +34,8 @@ class Piece(NamedTuple):
     offset: int
     dtype: torch.dtype
     runs: Runs
+    held: BufferedReader | None = None
+    """The file, if it is held open."""
 
 
 def runs_of(shape: Shape, layout: Layout = (), mesh: Mesh | None = None, coordinate: Coordinate = ()) -> Runs:
@@ -72,7 +76,7 @@ def read_pieces(shard: Tensor, runs: Runs, pieces: Iterable[Piece], add: bool = 
         shape = shape_of(piece.runs)
         overlaps = [[(0, 0, n)] if a == b else _overlaps(a, b) for a, b, n in zip(piece.runs, runs, shape, strict=True)]
         if all(overlaps) and all(shape):
-            with open(piece.path, "rb") as file:
+            with opened(piece.path, piece.held) as file:
                 _copy(file, piece.offset, piece.dtype, (1, *shape), shard[None], [[(0, 0, 1)], *overlaps], add)
 
 
@@ -87,7 +91,9 @@ def _copy(
         if alike and rows.is_cpu and rows.is_contiguous() and rows.dtype == dtype and not add:
             file.seek(start)
             if file.readinto(bytes_of(rows)) != rows.nbytes:
-                raise ShardplanError(f"{file.name} became shorter while it was read. Don't write it during a load.")
+                raise ShardplanError(
+                    f"{printable(str(file.name))} became shorter while it was read. Don't write it during a load."
+                )
         elif not step:
             for index, row in enumerate(rows):
                 _copy(file, start + index * row_bytes, dtype, shape[1:], row, overlaps[1:], add)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +18,12 @@ import xxhash
 from torch import Tensor
 
 from shardplan.errors import ShardplanError
+from shardplan.ir.files import printable
 from shardplan.layout.rule import TensorSpec
 
 CHUNK_BYTES = 1 << 22
+METADATA = "__metadata__"
+"""The one name that no tensor can have."""
 _MOST_HEADER_BYTES = 100_000_000
 CODES = {
     **{
@@ -72,7 +77,7 @@ def checksum(chunks: Iterable[Any]) -> str:
 def write(path: Path, specs: Mapping[str, TensorSpec], tensor: Callable[[str], Tensor]) -> str:
     """Write and sync a new file, asking for one tensor at a time. Returns its checksum."""
     names = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)  # So that each is aligned.
-    fields: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    fields: dict[str, Any] = {METADATA: {"format": "pt"}}
     end = 0
     for name in names:
         spec = as_stored(specs[name])
@@ -94,23 +99,34 @@ def write(path: Path, specs: Mapping[str, TensorSpec], tensor: Callable[[str], T
     return result
 
 
-def checksum_of(path: Path) -> str:
+@contextlib.contextmanager
+def opened(path: Path, held: BufferedReader | None = None) -> Iterator[BufferedReader]:
+    """The file at its start. One that is `held` open stays so, and can be read even after it has been deleted."""
+    if held is None:
+        with open(path, "rb") as file:
+            yield file
+    else:
+        held.seek(0)
+        yield held
+
+
+def checksum_of(path: Path, held: BufferedReader | None = None) -> str:
     buffer = memoryview(bytearray(CHUNK_BYTES // 8))  # Small enough to stay in the cache between the two passes.
-    with open(path, "rb", buffering=0) as file:
+    with opened(path, held) as file:
         return checksum(buffer[:count] for count in iter(lambda: file.readinto(buffer), 0))
 
 
-def contents(path: Path) -> dict[str, Stored]:
+def contents(path: Path, held: BufferedReader | None = None) -> dict[str, Stored]:
     """What a file holds, and where."""
     try:
-        with open(path, "rb") as file:
+        with opened(path, held) as file:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
             if length > min(size - 8, _MOST_HEADER_BYTES):
                 raise ValueError("it does not start with a header")
             fields = json.loads(file.read(length))
         found = {}
         for name, each in fields.items():
-            if name != "__metadata__":
+            if name != METADATA:
                 (start, end), spec = each["data_offsets"], TensorSpec(tuple(each["shape"]), _DTYPES[each["dtype"]])
                 if not all(type(x) is int and x >= 0 for x in (start, *spec.shape)) or 8 + length + end > size:
                     raise ValueError(f"{name} lies outside it")
@@ -119,14 +135,5 @@ def contents(path: Path) -> dict[str, Stored]:
                 found[name] = Stored(spec, 8 + length + start)
         return found
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ShardplanError(f"{path} is not a whole safetensors file ({error}). Save or download it again.") from None
-
-
-def sync_folder(path: Path) -> None:
-    """Make the names in a folder last."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        message = f"{path} is not a whole safetensors file ({error}). Save or download it again."
+        raise ShardplanError(printable(message)) from None
