@@ -24,7 +24,8 @@ def die():
 
 
 def kill(function, *args):
-    with pytest.raises(AssertionError, match=r"^rank \d: the process died|RankLost"):
+    """The other rank may be the first to report it, from a save or from a broadcast of the test's."""
+    with pytest.raises(AssertionError, match=r"^rank \d: the process died|RankLost|Connection \w+ by peer|Broken pipe"):
         Ranks(2, patience=0.02).run(function, *args)
 
 
