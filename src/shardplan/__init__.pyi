@@ -3,6 +3,8 @@ from . import moe as moe
 from .api.checkpoints import full_state_dict as full_state_dict
 from .api.checkpoints import load as load
 from .api.checkpoints import save as save
+from .api.cluster import launch_info as launch_info
+from .api.cluster import preemption as preemption
 from .api.joining import join as join
 from .api.machines import Machine as Machine
 from .api.parallelize import parallelize as parallelize

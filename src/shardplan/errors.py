@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 
 class ShardplanError(RuntimeError):
-    """The base of every error that Shardplan raises on purpose."""
+    """The base of every error that Shardplan raises on purpose. Its text may quote names from files and models."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")
 
 
 class NoPlanFits(ShardplanError):
@@ -15,6 +18,14 @@ class RankLost(ShardplanError):
     """Another rank died, stopped or went another way. The job can't go on."""
 
 
+class RankFailed(ShardplanError):
+    """Another rank raised an error. This one is also an instance of that error's class."""
+
+
+class RanksDisagree(ShardplanError):
+    """Ranks differ in what must be the same. All raise this together."""
+
+
 class ShardplanWarning(UserWarning):
     """Something runs slower than it could, or may not be what was meant."""
 
@@ -23,6 +34,11 @@ def first_few(items: Sequence[object], most: int) -> str:
     """`a, b and 3 more`."""
     shown = ", ".join(map(str, items[:most]))
     return f"{shown} and {len(items) - most} more" if len(items) > most else shown
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with escapes such as `\\x1b` for the characters that a terminal would obey or hide, but for `keep`."""
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
 
 
 def ranks_text(ranks: Sequence[int]) -> str:

@@ -11,9 +11,10 @@ from typing import TypeVar
 import torch
 
 from shardplan._torch import modes
+from shardplan._torch.engine import NO_BACKWARD, backward_number
 from shardplan.comm.assumptions import first_broken
 from shardplan.comm.job import Job
-from shardplan.errors import ShardplanError, ranks_text
+from shardplan.errors import RanksDisagree, ShardplanError, ranks_text
 
 T = TypeVar("T")
 
@@ -66,11 +67,14 @@ def failing_together(job: Job, what: str, alone: bool = False) -> Iterator[None]
     With `alone`, one rank works on behalf of all, so the error does not name it.
     """
     error = message = None
+    outer, job.tells_errors_itself = job.tells_errors_itself, True
     try:
         yield
     except Exception as caught:
         error = caught
         message = str(error) if isinstance(error, ShardplanError) else f"{what} failed: {type(error).__name__}: {error}"
+    finally:
+        job.tells_errors_itself = outer
     if any(failed for (failed,) in all_gather_ints(job, [error is not None], what)):
         kinds, messages = zip(
             *all_gather_object(job, (type(error) if isinstance(error, ShardplanError) else ShardplanError, message)),
@@ -98,13 +102,17 @@ def require_same(
     texts = {name: str(fact) for name, fact in facts.items()}
     assumed = job.assumptions.take()
     digests = digest(repr(texts)), digest(repr([each.claim for each in assumed]))
-    rows = all_gather_ints(job, [*digests, *own], "a call that all ranks must make")
+    job.network.begins_call = not job.in_forward and backward_number() == NO_BACKWARD
+    try:
+        rows = all_gather_ints(job, [*digests, *own], "a call that all ranks must make")
+    finally:
+        job.network.begins_call = False
     if len({row[0] for row in rows}) > 1:
         explained = {name: str(fact) for name, fact in details().items()} | texts
         everyones, remedies = zip(*all_gather_object(job, (explained, remedy)), strict=True)
-        raise ShardplanError(f"{first_difference(everyones)} {remedies[0]}")
+        raise RanksDisagree(f"{first_difference(everyones)} {remedies[0]}")
     if len({row[1] for row in rows}) > 1 and (broken := first_broken(all_gather_object(job, assumed))):
-        raise ShardplanError(broken)
+        raise RanksDisagree(broken)
     return [row[2:] for row in rows]
 
 

@@ -51,6 +51,10 @@ class Assumptions:
         taken, self._pending, self._compared_in = self._pending, [], backward_number()
         return taken
 
+    def break_off(self) -> None:
+        """An error stops ranks at different ops, so that some have made more assumptions than others."""
+        self._pending = [each._replace(in_backward=False) for each in self._pending]
+
     def settled_in(self, backward: int) -> bool:
         """Whether ranks have compared their assumptions during this backward, and made none since."""
         return self._compared_in == backward and not self._pending

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from functools import cache
 
 import torch.distributed as dist
 
 from shardplan.comm.job import Job
-from shardplan.comm.network import TorchNetwork
+from shardplan.comm.torch_network import TorchNetwork
+from shardplan.host.launchers import find_launch
 
 
 def default_job() -> Job:
-    """That of the default process group; before there is one, that of torchrun's variables; or else one rank."""
+    """That of the default process group; before there is one, that of the launcher's variables; or else one rank."""
     if dist.is_initialized():
         return _job(dist.get_rank(), dist.get_world_size())
-    return _job(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    launch = find_launch()
+    return _job(launch.rank, launch.world_size)
 
 
 @cache

@@ -6,51 +6,86 @@ all-gather refuses uneven parts. So everything but a large all-reduce is an `exc
 
 from __future__ import annotations
 
+import contextlib
+import os
 import zlib
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardplan.comm.group import Wait
 from shardplan.comm.nccl import BackendGroup
+from shardplan.comm.watchdog import Watchdog
 
 
 class GlooGroup(BackendGroup):
     """A message's tag is made from what it is for. Ranks that have gone different ways never take each other's data."""
 
     has_fast_collectives = False
-    _exchanges = 0
+
+    def __init__(self, ranks: Sequence[int], rank: int, handle: Any, watchdog: Watchdog) -> None:
+        super().__init__(ranks, rank, handle, watchdog)
+        self._under_way: dict[int, list[tuple[int, Wait]]] = {}
+        """gloo loses the thread of a connection if a message is dropped half way, as an error would do."""
 
     def exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Wait:
-        self._exchanges += 1
-        tag = zlib.crc32(what.encode(), self._exchanges) >> 1
+        self._begin()
+        number, under_way = self.started, self._under_way
+        tag = zlib.crc32(what.encode(), number) >> 1
         peers = [(self.index + step) % self.size for step in range(1, self.size)]
         awaited: list[int] = []  # The watchdog reads this when a message fails or is late.
 
-        def post() -> list[tuple[int, Wait]]:
-            waits = []
+        waits: list[tuple[int, Wait]] = []
+
+        def post() -> None:
+            under_way[number] = waits
             for start, tensors in ((self.receive, incoming), (self.send, outgoing)):
                 for member in peers:
                     if tensors[member].nbytes:
                         awaited[:] = [self.ranks[member]]
                         waits.append((self.ranks[member], start(tensors[member], member, tag)))
-            return waits
 
         def finish() -> None:
             for rank, wait in waits:
                 awaited[:] = [rank]
                 wait()
+            under_way.pop(number, None)
 
-        waits = self.watchdog.during(what, awaited, post) if peers else []
-        return lambda: self.watchdog.during(what, awaited, finish)
+        if peers:
+            self.watchdog.during(what, awaited, post, self.cut)
+        return lambda: self.watchdog.during(what, awaited, finish, self.cut)
 
     def send(self, tensor: Tensor, member: int, tag: int) -> Wait:
         return partial(self.handle.send([tensor], member, tag).wait, self.watchdog.limit)
 
     def receive(self, tensor: Tensor, member: int, tag: int) -> Wait:
         return partial(self.handle.recv([tensor], member, tag).wait, self.watchdog.limit)
+
+    def cut(self) -> None:
+        """When a wait times out, gloo closes all of the group's connections on the interface that its tag selects."""
+        self.is_cut, handle = True, self.handle
+        for tag in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
+            for member in range(self.size):
+                if member != self.index and handle is not None:
+                    with contextlib.suppress(RuntimeError):
+                        handle.recv([torch.empty(1, device="cpu")], member, tag).wait(timedelta(milliseconds=1))
+
+    def drain(self) -> None:
+        for waits in self._under_way.values():
+            for rank, wait in waits:
+                self.watchdog.during("a collective from before an error", [rank], wait, None)
+            waits.clear()
+        self._under_way.clear()
+
+    def detach(self) -> None:
+        if self._under_way:
+            self.cut()
+        self._under_way = {}
+        super().detach()
 
     def all_reduce(self, tensor: Tensor, what: str) -> Wait:
         self.stack(torch.zeros(1), what)  # gloo's own collectives have no tags, and sum whatever they are given.

@@ -24,6 +24,11 @@ class Job:
     def __init__(self, network: Network) -> None:
         self.network, self.rank, self.size = network, network.rank, network.size
         self.assumptions = Assumptions()
+        network.on_stop = self.assumptions.break_off
+        self.in_forward = False
+        """Whether a planned call of a model has begun and not ended."""
+        self.tells_errors_itself = False
+        """Whether the code that is running ends by asking all ranks if they have failed."""
         self.keepers: WeakSet[Keeper] = WeakSet()
         self.dispatch_entries: FIFOCache[Any, Any] = FIFOCache(_MOST_DISPATCH_ENTRIES)
         """How the eager path runs each kind of call. They hold groups."""
@@ -64,13 +69,18 @@ class Job:
         self._renew()
         return self.network.adopt(process_group, torch.device(device))
 
+    def report(self, error: Exception) -> None:
+        """To be called with an error that other ranks may not have, before it is raised on. They raise it too."""
+        if not self.tells_errors_itself:
+            self.network.report(error)
+
     def _renew(self) -> None:
         """A script may destroy the default process group, and start another."""
         if self.network.is_stale():
             self.close()
 
     def close(self) -> None:
-        """Let go of the groups, and of all that holds them."""
+        """Let go of the connections, and of all that holds groups."""
         self.network.close()
         self._groups.clear()
         self.dispatch_entries.clear()

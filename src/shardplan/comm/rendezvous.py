@@ -9,7 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardplan.errors import RankLost, ranks_text
+from shardplan.errors import RankLost, ShardplanError, ranks_text
+from shardplan.host.launchers import find_launch, meeting_point
 
 _POLL_SECONDS = 0.02
 
@@ -21,8 +22,8 @@ def fresh_store(timeout: timedelta) -> Any:
     restarts won't do as a prefix: that differs between machines. So each rank asks under a new random name, and rank 0
     answers whatever it finds until all have confirmed.
     """
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    store.set_timeout(timeout)
+    rank, size, _ = find_launch()
+    store = _store(rank, size, timeout)
     board, own = dist.PrefixStore("shardplan", store), secrets.token_hex(8)
     if rank:
         board.set(f"question {rank}", own)
@@ -38,3 +39,19 @@ def fresh_store(timeout: timedelta) -> Any:
                 board.set(f"answer {board.get(f'question {each}').decode()}", own)
         time.sleep(_POLL_SECONDS)
     return dist.PrefixStore(own, store)
+
+
+def _store(rank: int, size: int, timeout: timedelta) -> Any:
+    point = meeting_point()
+    if point is None:
+        store, *_ = next(dist.rendezvous("env://", timeout=timeout))
+        store.set_timeout(timeout)
+        return store
+    try:
+        store = dist.TCPStore(point.host, point.port, size, rank == 0, timeout, wait_for_workers=False)
+    except dist.DistError as error:
+        raise ShardplanError(
+            f"Rank {rank} can't meet the others at {point.host}:{point.port}: {str(error).splitlines()[0]}. Set "
+            "MASTER_ADDR to the machine of rank 0, and MASTER_PORT to a free port."
+        ) from None
+    return dist.PrefixStore(f"job {point.job}", store)

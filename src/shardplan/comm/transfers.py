@@ -268,6 +268,10 @@ def convert(shard: Tensor, shape: Shape, source: Layout, target: Layout, job_mes
     """This rank's shard under `target`. It is `shard` itself if nothing has to change."""
     if source != target:
         mesh, coordinate = job_mesh.mesh, job_mesh.coordinate
-        for transfer in _transfers(shape, shard.dtype.itemsize, source, target, mesh, coordinate):
-            shard = transfer.run(job_mesh, shard)
+        try:
+            for transfer in _transfers(shape, shard.dtype.itemsize, source, target, mesh, coordinate):
+                shard = transfer.run(job_mesh, shard)
+        except Exception as error:  # Such as memory that runs out.
+            job_mesh.job.report(error)
+            raise
     return shard

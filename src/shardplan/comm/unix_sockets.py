@@ -13,8 +13,9 @@ import secrets
 import socket
 import struct
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -51,6 +52,10 @@ class Connection:
             raise ConnectionError("the other rank has closed the connection")
         return data
 
+    def cut(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def __del__(self) -> None:
         self._reader.close()
         self._socket.close()
@@ -63,25 +68,39 @@ class SameMachineGroup(GlooGroup):
         super().__init__(gloo.ranks, gloo.ranks[gloo.index], gloo.handle, gloo.watchdog)
         self._connections = connections
 
+    def attach(self, handle: Any) -> None:
+        super().attach(handle)
+        self._connections = _connect(self)
+
+    def detach(self) -> None:
+        super().detach()
+        self._connections = {}
+
+    def cut(self) -> None:
+        super().cut()
+        for connection in self._connections.values():
+            connection.cut()
+
     def send(self, tensor: Tensor, member: int, tag: int) -> Wait:
-        if tensor.nbytes > self._connections[member].largest:
+        if not self._connections or tensor.nbytes > self._connections[member].largest:
             return super().send(tensor, member, tag)
         self._connections[member].send(tensor, tag, self.watchdog.limit.total_seconds())
         return lambda: None
 
     def receive(self, tensor: Tensor, member: int, tag: int) -> Wait:
-        if tensor.nbytes > self._connections[member].largest:
+        if not self._connections or tensor.nbytes > self._connections[member].largest:
             return super().receive(tensor, member, tag)
         return partial(self._connections[member].receive, tensor, tag, self.watchdog.limit.total_seconds())
 
 
 def with_sockets(gloo: GlooGroup) -> GlooGroup:
     """The same group over sockets, if all its members can reach each other so. All of them must call this."""
-    connections = _connect(gloo.index, gloo.size, lambda row: gloo.numbers(row, "its first collective"))
+    connections = _connect(gloo)
     return SameMachineGroup(gloo, connections) if connections else gloo
 
 
-def _connect(index: int, size: int, all_gather: Callable[[list[int]], list[list[int]]]) -> dict[int, Connection]:
+def _connect(gloo: GlooGroup) -> dict[int, Connection]:
+    index, size, all_gather = gloo.index, gloo.size, partial(gloo.numbers, what="its first collective")
     if not 1 < size <= _MOST_MEMBERS:
         return {}
     with contextlib.ExitStack() as stack:

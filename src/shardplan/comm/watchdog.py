@@ -2,31 +2,38 @@
 
 The rank that one waits for may itself be waiting for a third. So a rank that has waited for a while says so in the
 job's store, again and again; those that stay silent in a roll call are the ones that have died, stopped or gone off.
+It also looks there for a notice that the awaited rank has raised an error, and then ends the wait.
 """
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Collection
 from datetime import timedelta
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
-from shardplan.errors import RankLost, ShardplanWarning, ranks_text
+from shardplan.comm.board import BEAT, ROLL_CALL, Board
+from shardplan.comm.failures import Cause
+from shardplan.errors import RankLost, ShardplanError, ShardplanWarning, ranks_text
 from shardplan.host.source import where_running
 
 T = TypeVar("T")
 
-_BEAT = 0.25
-"""Seconds between a waiting rank's signs of life."""
-_ROLL_CALL = 1.5
 _WARN_AT = 0.1
 """The share of the timeout after which a wait is reported."""
-_VERDICT = "blames "
-"""What a rank leaves in the store when it gives up, before the absent ranks. There may be none."""
+
+
+class Owner(Protocol):
+    rank: int
+    timeout: float
+    cause: Cause | None
+
+    def stop_for(self, cause: Cause) -> None: ...
+
+    def resume(self) -> None: ...
 
 
 class _Wait(NamedTuple):
@@ -34,42 +41,63 @@ class _Wait(NamedTuple):
     what: str
     peers: Collection[int]
     thread: int
+    cut: Callable[[], None] | None
 
     def describe(self) -> str:
         return self.what + where_running(sys._current_frames().get(self.thread))
 
 
 class Watchdog:
-    """One for each process group that the job starts."""
+    """One for each job."""
 
-    def __init__(self, rank: int, size: int, store: Any, timeout: Callable[[], float]) -> None:
-        self._rank, self._size, self._store, self._timeout = rank, size, store, timeout
+    def __init__(self, owner: Owner) -> None:
+        self._owner, self._rank = owner, owner.rank
+        self.board: Board | None = None
         self.failure: RankLost | None = None
         self._wait: _Wait | None = None
         self._closed = threading.Event()
-        self._key = "shardplan/waiting/{}".format
-        if size > 1:
-            threading.Thread(target=self._watch, name="shardplan watchdog", daemon=True).start()
+
+    def open(self, board: Board) -> None:
+        self.board, self.failure, self._closed = board, None, threading.Event()
+        threading.Thread(target=self._watch, args=(self._closed,), name="shardplan watchdog", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
+        self.board = None
 
     @property
     def timeout(self) -> float:
-        return self._timeout()
+        return self._owner.timeout
 
     @property
     def limit(self) -> timedelta:
         """How long a backend may wait. The rest of the timeout is for the roll call."""
-        return timedelta(seconds=max(self.timeout - 2 * _ROLL_CALL, self.timeout / 2))
+        return timedelta(seconds=max(self.timeout - 2 * ROLL_CALL, self.timeout / 2))
 
-    def during(self, what: str, peers: Collection[int], block: Callable[[], T]) -> T:
-        """Run `block`, which waits for `peers` and raises after `limit`. `what` completes "waits in ..."."""
+    def before_collective(self, is_connected: bool) -> None:
+        if self._wait is not None and self._wait.thread == threading.get_ident():
+            raise ShardplanError(
+                f"A signal handler can't use Shardplan: it has interrupted {self._wait.what}, and other ranks get the "
+                "signal at other times. To stop and save, use shardplan.preemption()."
+            )
+        if self._owner.cause or not is_connected:
+            self._owner.resume()
+
+    def check(self) -> None:
         if self.failure:
             raise RankLost(f"The ranks can't communicate after an earlier failure: {self.failure}")
-        self._wait = wait = _Wait(time.monotonic(), what, peers, threading.get_ident())
+
+    def during(self, what: str, peers: Collection[int], block: Callable[[], T], cut: Callable[[], None] | None) -> T:
+        """Run `block`, which waits for `peers` and raises after `limit`, or when another thread calls `cut`.
+
+        `what` completes "waits in ...".
+        """
+        self.check()
+        self._wait = wait = _Wait(time.monotonic(), what, peers, threading.get_ident(), cut)
         try:
             return block()
+        except ShardplanError:
+            raise
         except (RuntimeError, OSError) as error:
             self._fail(wait, error)
         finally:
@@ -78,7 +106,11 @@ class Watchdog:
     def _fail(self, wait: _Wait, error: Exception) -> NoReturn:
         waited, place = time.monotonic() - wait.since, wait.describe()
         late = waited >= 0.95 * self.limit.total_seconds()
-        absent = self._absent(wait.peers, late)
+        notice = self.board.notice() if self.board else None
+        if notice and not (late or notice.has_left or self._owner.cause):
+            self._owner.stop_for(notice.cause)
+            raise notice.cause.error(f"Rank {self._rank} learned of it in {place}.") from None
+        absent = [notice.rank] if notice and notice.has_left else self._absent(wait.peers, late)
         if late:
             cause = f"{ranks_text(absent)} did not come within timeout={self.timeout:g} s" if absent else _ELSEWHERE
             remedy = f"{_SAME_CALLS} If a rank is only slow, pass parallelize a longer timeout."
@@ -86,9 +118,11 @@ class Watchdog:
             cause, remedy = f"{ranks_text(absent)} died, raised an error or left", "Its own output has the cause."
         else:
             cause, remedy = f"the backend failed ({error})", "Check the network."
+        if first := self._owner.cause or (notice and notice.cause):
+            remedy = f"Before that, rank {first.rank} raised {first.text}"
         self.failure = RankLost(f"Rank {self._rank} gave up waiting in {place}: {cause}. {remedy}")
-        if absent or late:
-            _in_time(lambda: self._store.set(self._key(self._rank), _VERDICT + " ".join(map(str, absent))), _BEAT)
+        if self.board and (absent or late):
+            self.board.blame(absent)
         raise self.failure from error
 
     def _absent(self, peers: Collection[int], late: bool) -> list[int]:
@@ -97,35 +131,35 @@ class Watchdog:
         Unless the wait is `late`, another rank that is silent may only be busy.
         """
         others = [rank for rank in peers if rank != self._rank]
-        silent = _in_time(lambda: self._roll_call(late), _ROLL_CALL + _BEAT)
+        silent = board.silent(late) if (board := self.board) else None
         return others if silent is None else [rank for rank in silent if late or rank in others] or silent
 
-    def _roll_call(self, late: bool) -> list[int]:
-        def sign(rank: int) -> str:
-            return self._store.get(self._key(rank)).decode() if self._store.check([self._key(rank)]) else ""
-
-        silent = {rank: sign(rank) for rank in range(self._size) if rank != self._rank}
-        end = time.monotonic() + _ROLL_CALL - _BEAT
-        while silent and time.monotonic() < end:
-            time.sleep(_BEAT / 2)
-            for rank, before in list(silent.items()):
-                if (now := sign(rank)).startswith(_VERDICT):
-                    if blamed := [int(each) for each in now.split()[1:] if int(each) != self._rank]:
-                        return blamed
-                if now != before or (late and now == _VERDICT):
-                    del silent[rank]
-        return list(silent)
-
-    def _watch(self) -> None:
-        warned = None
-        while not self._closed.wait(_BEAT):
+    def _watch(self, closed: threading.Event) -> None:
+        warned = doomed = None
+        while not closed.wait(BEAT):
             wait, now = self._wait, time.monotonic()
-            if wait is None or self.failure or now - wait.since < _BEAT:
+            if wait is not None and now - wait.since < BEAT:
+                wait = None
+            if self.failure or not (wait or self._owner.cause):
                 continue
-            _in_time(lambda: self._store.set(self._key(self._rank), repr(time.monotonic())), _BEAT)
-            if wait is not warned and now - wait.since > _WARN_AT * self.timeout:
-                warned = wait
+            awaited = tuple(wait.peers) if wait and wait.cut else ()
+            has_stopped = self._beat_and_look(awaited)
+            if wait is None:
+                continue
+            # A rank may have sent its part before it stopped, so that gets one more beat to arrive.
+            if has_stopped and doomed == (wait.since, tuple(wait.peers)) and wait.cut and self._wait is wait:
+                wait.cut()
+            doomed = (wait.since, awaited) if has_stopped else None
+            if wait.since != warned and now - wait.since > _WARN_AT * self.timeout:
+                warned = wait.since
                 threading.Thread(target=self._warn, args=(wait,), daemon=True).start()
+
+    def _beat_and_look(self, ranks: Collection[int]) -> bool:
+        """Whether one of `ranks` has left a notice."""
+        if (board := self.board) is None:
+            return False
+        board.beat()
+        return bool(ranks) and board.notice(ranks) is not None
 
     def _warn(self, wait: _Wait) -> None:
         absent = self._absent(wait.peers, late=True)
@@ -145,17 +179,3 @@ _ELSEWHERE = "the other ranks wait too, but in other calls"
 _SAME_CALLS = (
     'Every rank must make each call of the model and each op on a global tensor: take them out of any "if rank == 0".'
 )
-
-
-def _in_time(ask: Callable[[], T], seconds: float) -> T | None:
-    """What the store answers, or None: it may be kept by the very rank that has stopped."""
-    answers: list[T] = []
-
-    def run() -> None:
-        with contextlib.suppress(RuntimeError):
-            answers.append(ask())
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return answers[0] if answers else None

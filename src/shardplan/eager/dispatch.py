@@ -42,7 +42,13 @@ def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Ma
         run = _runners[id(op), registry.version]
     except KeyError:
         run = _runners[id(op), registry.version] = _runner(op)
-    return run(args, kwargs)
+    try:
+        return run(args, kwargs)
+    except Exception as error:  # Its cause may lie in this rank's shards alone.
+        for x in tensors_in((*args, *kwargs.values())):
+            if isinstance(x, GlobalTensor):
+                x._job_mesh.job.report(error)
+        raise
 
 
 def _job_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:

@@ -79,18 +79,23 @@ class PlannedCall(Recording):
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         offsets = checking_offsets(args, kwargs)
+        job = self._job
+        outer, job.in_forward = job.in_forward, True
         with gc_paused():
             try:
                 with self.recording(), offsets:
                     returned = function(*args, **kwargs)
             except Exception as error:
                 # What it has done so far holds, as in one process. And if only some ranks fail, all must learn of it.
-                if not self._has_failed:
+                if self.stopped:  # The others may wait in any op.
+                    job.report(error)
+                if not self._has_failed and job.network.cause is None:
                     self._run(f"raises {type(error).__name__}: {error}", None)
                 raise
             else:
                 self._run("returns", None)
             finally:
+                job.in_forward = outer
                 self.writer.release()
         return returned
 
@@ -113,6 +118,9 @@ class PlannedCall(Recording):
                 else:
                     self._run_planned(closing, outcome, why)
                 self.made += [weakref.ref(x) for x in closing.finish() if isinstance(x, GlobalTensor)]
+        except Exception as error:
+            self._job.report(error)
+            raise
         finally:
             writer.release()
         self._has_failed = False
@@ -225,8 +233,13 @@ class PlannedCall(Recording):
             function = getattr(type(args[0]), name)
         # A checkpoint would run all its Python again in the backward, and expect the same tensors to be saved.
         planned = modes.without_saved_tensor_hooks(lambda pack: modes.is_checkpoints(pack) and self.plans_checkpoints())
-        with self.as_current(None), planned:
-            returned = function(*args, **kwargs)
+        try:
+            with self.as_current(None), planned:
+                returned = function(*args, **kwargs)
+        except Exception as error:
+            if not isinstance(why, NotAnOp):
+                self._job.report(error)
+            raise
         operands = [modes.unwrapped(x) for x in tensors_among((args, dict(kwargs)))]
         operands = [x for x in operands if isinstance(x, GlobalTensor)]
         origin = hash(tuple(hash((fingerprint(x), *(self._engine.name_of(x) or "").encode())) for x in operands))

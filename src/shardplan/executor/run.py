@@ -59,6 +59,7 @@ def run_segment(
 ) -> None:
     """`deliver` is given each output in turn, and returns the tensor that the forward holds for it."""
     tensors, links = list(tensors), step.links
+    serial = next(_numbers) if links.points else 0  # Now, as the forward may raise on some ranks only.
     for output in step.tape.outputs:
         if output.target is not None:  # The backward may need it as it was.
             tensors[output.target] = tensors[output.target].clone()
@@ -68,7 +69,7 @@ def run_segment(
         for position in range(len(step.tape.outputs)):
             deliver(position, outputs.pop(position, None))
         return
-    run = _Run(step, tensors, keys, inputs, saved)
+    run = _Run(step, serial, tensors, keys, inputs, saved)
     tokens = [
         modes.apply_unseen(_Sources, run, number, *[tensors[at] for at in group])
         for number, group in enumerate(links.groups)
@@ -125,12 +126,13 @@ class _Run:
     def __init__(
         self,
         step: Step,
+        number: int,
         tensors: list[Tensor],
         keys: Sequence[int],
         inputs: Held,
         saved: Held,
     ) -> None:
-        self.step, self.number = step, next(_numbers)
+        self.step, self.number = step, number
         self.nodes: dict[int, weakref.ref[Any]] = {}
         self.metas: dict[int, GlobalMeta] = {}
         self._tensors = [x if x.requires_grad else x.detach() for x in tensors]  # Their `data` may be replaced.
@@ -175,6 +177,13 @@ class _Run:
             facts,
             "Every rank must run each backward, from the same outputs and with the same hooks.",
         )
+        try:
+            return self._compute(which, tangents, last)
+        except Exception as error:
+            self.step.job_mesh.job.report(error)
+            raise
+
+    def _compute(self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool) -> dict[int, Tensor]:
         twice = torch.is_grad_enabled()
         with self.step.in_backward(op_by_op=twice), modes.unwatched():
             if twice:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any
 
 import torch
 
 from shardplan.errors import ShardplanError
+from shardplan.host.launchers import local_rank
 
 
 def default_device() -> torch.device:
     """This rank's GPU, or the CPU if there is none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device("cuda", local_rank() % torch.cuda.device_count())
 
 
 def checked_device(wanted: Any) -> torch.device:
