@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import difflib
-import math
 import sys
 from collections.abc import Collection
 from functools import cache
 from numbers import Integral, Real
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, quoted
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1, description="a whole number, 0 or more")]
-Number = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max, description="a finite number, 0 or more")]
+Number = Annotated[float, msgspec.Meta(ge=0, le=1e300, description="a finite number, 0 or more")]
+"""A result. There is room to add some up."""
+# What users give is multiplied and divided, and must still come to a Number.
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30, description="a finite number, 0 or more, up to 1e30")]
 Positive = Annotated[
-    float, msgspec.Meta(gt=0, le=sys.float_info.max, description="a positive number, with no unit and no quotes")
+    float,
+    msgspec.Meta(ge=1e-30, le=1e30, description="a positive number, with no unit and no quotes, from 1e-30 to 1e30"),
 ]
 
 
@@ -32,8 +35,8 @@ def check_fields(record: Any, owner: str = "") -> None:
         value = getattr(record, name)
         try:
             vars(record)[name] = msgspec.convert(float(value) if isinstance(value, float) else value, kind)
-        except msgspec.ValidationError:
-            raise ShardplanError(f"{owner}{name} must be {wanted}, not {value!r}.") from None
+        except (msgspec.ValidationError, UnicodeError, OverflowError, SystemError):  # The last two for a huge integer.
+            raise ShardplanError(f"{owner}{name} must be {wanted}, not {quoted(value)}.") from None
 
 
 @cache
@@ -59,11 +62,11 @@ def listed(names: Collection[Any]) -> str:
 
 def check_count(name: str, value: Any, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ShardplanError(f"{name} must be an integer, {least} or more, not {value!r}.")
+        raise ShardplanError(f"{name} must be an integer, {least} or more, not {quoted(value)}.")
 
 
 def check_amount(name: str, value: Any) -> None:
     """It may be a tensor of one entry."""
     number = value.item() if hasattr(value, "numel") and value.numel() == 1 else value
-    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) < math.inf:
-        raise ShardplanError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= cast(float, number) <= sys.float_info.max:
+        raise ShardplanError(f"{name} must be a finite number, 0 or more, not {quoted(value)}.")

@@ -1,5 +1,6 @@
 """The errors and warnings that Shardplan raises on purpose."""
 
+import reprlib
 from collections.abc import Sequence
 
 
@@ -39,6 +40,19 @@ def first_few(items: Sequence[object], most: int) -> str:
 def printable(text: str, keep: str = "") -> str:
     """`text` with escapes such as `\\x1b` for the characters that a terminal would obey or hide, but for `keep`."""
     return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
+
+
+def quoted(value: object) -> str:
+    """`repr`, cut short. Python refuses to print a very long integer."""
+    try:
+        return _SHORT.repr(value)
+    except ValueError:
+        return "a number with thousands of digits"
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 120
+_SHORT.maxtuple = _SHORT.maxlist = 12
 
 
 def ranks_text(ranks: Sequence[int]) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import re
 
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, quoted
 
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECASE)
+_MOST_BYTES = 1 << 60
 
 
 def parse_size(size: object, name: str) -> int:
@@ -16,7 +17,9 @@ def parse_size(size: object, name: str) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         number = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
     if isinstance(number, bool) or not isinstance(number, int | float) or not 1 <= number < math.inf:
-        raise ShardplanError(f'{name} must be a number of bytes, or text such as "24GiB" or "1.5 GB", not {size!r}.')
+        raise ShardplanError(f'{name} must be a number of bytes, or text such as "24GiB" or "1.5 GB", not {quoted(size)}.')
+    if number > _MOST_BYTES:
+        raise ShardplanError(f'{name} is {quoted(size)}, but the most is 2^60 bytes. Write a size such as "24GiB".')
     return int(number)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from shardplan.engine.model import parallel_model_of
 from shardplan.engine.observers import Tally
+from shardplan.errors import printable
 from shardplan.ir.plan import PlanSpec
 from shardplan.units import time_text
 
@@ -55,7 +56,7 @@ class Profile:
         for end, count in tally.segments.items():
             rows.append(("planned", str(count), str(tally.planned_calls[end] // count), end))
         rows += [("op by op", str(count), "", f"it {cause}") for cause, count in tally.op_by_op.items()]
-        lines = [f"  {how:10}{count:>6}{calls:>13}  {_printable(text)}" for how, count, calls, text in rows]
+        lines = [f"  {how:10}{count:>6}{calls:>13}  {printable(text)}" for how, count, calls, text in rows]
         verdict = "wholly planned" if self.wholly_planned else "partly planned" if self.segments else "nothing planned"
         forward, backward = (time_text(statistics.median(each or [0.0])) for each in tally.seconds.values())
         return "\n".join(
@@ -68,11 +69,6 @@ class Profile:
         )
 
     __repr__ = __str__
-
-
-def _printable(text: str) -> str:
-    """A line of source may hold characters that a terminal would obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 @contextlib.contextmanager

@@ -8,11 +8,11 @@ import os
 import platform
 import socket
 import statistics
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import platformdirs
-import psutil
 import torch
 
 from shardplan._torch.autograd import without_autocast
@@ -20,6 +20,7 @@ from shardplan.calibrate.probes import device_rates, link_rates
 from shardplan.comm.agreement import all_gather_object, broadcast_object, digest
 from shardplan.comm.job import Job, JobMesh
 from shardplan.errors import ShardplanError
+from shardplan.host.memory_limits import memory_limits
 from shardplan.host.processor import replaces_products
 from shardplan.ir.machine_file import load_machine, save_machine
 from shardplan.kernels.matmul.op import enabled
@@ -38,22 +39,25 @@ _RESERVED_FOR_PRODUCTS = 20 << 20
 def measure(job: Job, device: torch.device | str, *, refresh: bool = False) -> MachineSpec:
     """The machine that the job runs on. Every rank must call this, and gets the same figures.
 
-    Links between machines are measured once in each job: they depend on more than a cache could know.
+    Links between machines are measured once in each job, and memory is read each time: they depend on more than a
+    cache could know.
     """
     device = torch.device(device)
     job.network.start(device)
-    hosts = all_gather_object(job, _host())
+    everyones = all_gather_object(job, (_host(), _memory_limits(device)))
+    hosts = [host for host, _ in everyones]
     together = _ranks_per_machine(hosts)
     mesh, path = Mesh((len(hosts) // together, together)), _cache_file(device, together)
     machine = broadcast_object(job, None if refresh else _read(path))
     if machine is None:
-        figures = _device_figures(device, together, alone=job.size == 1) | _medians(job, _device_rates(device))
+        figures = _device_figures(device, alone=job.size == 1) | _medians(job, _device_rates(device))
         machine = MachineSpec(**figures)
         if together > 1:
             machine = _with_link(machine, "local", _link(job.on(mesh), 1, device))
         machine = broadcast_object(job, machine)
         if job.rank == 0:
             _write(path, machine)
+    machine = dataclasses.replace(machine, memory=_least_share(everyones))
     if together == len(hosts):
         return machine
     key = (*hosts, device.type)
@@ -64,10 +68,25 @@ def measure(job: Job, device: torch.device | str, *, refresh: bool = False) -> M
 
 def measure_alone(device: torch.device, ranks: int) -> MachineSpec:
     """Without any other rank: what a job of `ranks` measured here, or else this device with default links."""
-    machine = _read(_cache_file(device, ranks)) or _read(path := _cache_file(device, 1))
+    machine = _read(_cache_file(device, ranks))
+    sharing = ranks if machine and device.type == "cpu" else 1
+    machine = machine or _read(path := _cache_file(device, 1))
     if machine is None:
-        _write(path, machine := MachineSpec(**_device_figures(device, 1, alone=True), **_device_rates(device)))
-    return machine
+        _write(path, machine := MachineSpec(**_device_figures(device, alone=True), **_device_rates(device)))
+    return dataclasses.replace(machine, memory=min(_memory_limits(device).values()) // sharing)
+
+
+def _memory_limits(device: torch.device) -> dict[int, int]:
+    """By names that are equal for the ranks of a machine that share them. A GPU is one rank's."""
+    if device.type == "cuda":
+        return {os.getpid(): torch.cuda.get_device_properties(device).total_memory}
+    return memory_limits()
+
+
+def _least_share(everyones: list[tuple[str, dict[int, int]]]) -> int:
+    """Each limit is shared equally by the ranks under it. One plan serves all, so it must fit the smallest share."""
+    sharing = Counter((host, name) for host, limits in everyones for name in limits)
+    return min(size // sharing[host, name] for host, limits in everyones for name, size in limits.items())
 
 
 def _device_rates(device: torch.device) -> dict[str, Any]:
@@ -76,7 +95,7 @@ def _device_rates(device: torch.device) -> dict[str, Any]:
     return rates | {"transfer_cost": _OPS_IN_A_COLLECTIVE * rates["op_overhead"]}
 
 
-def _device_figures(device: torch.device, together: int, alone: bool) -> dict[str, Any]:
+def _device_figures(device: torch.device, alone: bool) -> dict[str, Any]:
     """What is not timed."""
     figures: dict[str, Any] = {
         "source": "measured, but for the links" if alone else "measured",
@@ -84,13 +103,8 @@ def _device_figures(device: torch.device, together: int, alone: bool) -> dict[st
     }
     if device.type == "cuda":
         h100 = preset("h100")
-        figures |= {"hidden_share": h100.hidden_share, "reserved_memory": h100.reserved_memory}
-        return figures | {"memory": torch.cuda.get_device_properties(device).total_memory}
-    memory = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    reserved = _RESERVED_ON_CPU + _RESERVED_FOR_PRODUCTS * enabled()
-    return figures | {"memory": memory // together, "reserved_memory": reserved}
+        return figures | {"hidden_share": h100.hidden_share, "reserved_memory": h100.reserved_memory}
+    return figures | {"reserved_memory": _RESERVED_ON_CPU + _RESERVED_FOR_PRODUCTS * enabled()}
 
 
 def _link(job_mesh: JobMesh, axis: int, device: torch.device) -> dict[str, tuple[float, float]]:

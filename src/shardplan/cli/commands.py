@@ -11,7 +11,7 @@ import typer
 from shardplan.api.machines import Machine
 from shardplan.api.plans import Plan
 from shardplan.cli.display import console, show_machine, show_plan
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, printable
 from shardplan.ir.machine_file import machine_to_json
 from shardplan.ir.plan_file import plan_to_json
 from shardplan.layout.mesh import Mesh
@@ -115,7 +115,7 @@ def export(
     """Write a checkpoint's model as ordinary safetensors, one tensor at a time."""
     from shardplan.checkpoint import whole
 
-    console().print(f"Wrote {whole.export(checkpoint, out, name)}", markup=False, soft_wrap=True)
+    console().print(printable(f"Wrote {whole.export(checkpoint, out, name)}"), markup=False, soft_wrap=True)
 
 
 def _report(found: Plan, html: Path | None, as_json: bool) -> None:
@@ -129,8 +129,8 @@ def _report(found: Plan, html: Path | None, as_json: bool) -> None:
 
 def _mesh(text: str) -> Mesh:
     sizes = re.split(r"\s*[x×,*]\s*", text.strip("()[] ,").lower())
-    if not all(size.isdecimal() for size in sizes):
-        raise ShardplanError(f"--mesh {text} is not a mesh. Write the ranks on each axis, such as 4 or 8x8.")
+    if not all(size.isdecimal() and len(size) < 100 for size in sizes):
+        raise ShardplanError(f"--mesh {text[:100]} is not a mesh. Write the ranks on each axis, such as 4 or 8x8.")
     return Mesh(list(map(int, sizes)))
 
 

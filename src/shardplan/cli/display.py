@@ -10,6 +10,7 @@ from rich.table import Table
 
 from shardplan.api.machines import Machine
 from shardplan.api.plans import Plan
+from shardplan.errors import printable
 from shardplan.ir import plan_text
 from shardplan.units import size_text, time_text
 
@@ -23,7 +24,7 @@ def console(stderr: bool = False) -> Console:
 def _show(header: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=None, show_header=header is not None, header_style="bold")
     for row in rows:
-        table.add_row(*("".join(c if c.isprintable() else ascii(c)[1:-1] for c in cell) for cell in row))
+        table.add_row(*map(printable, row))
     for index, column in enumerate(table.columns):
         column.header, column.overflow = header[index] if header else "", "fold"
     with (terminal := console()).capture() as captured:

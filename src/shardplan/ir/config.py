@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Annotated, Any, Literal, get_args
 
-from shardplan.checks import Number, check_fields, check_names, described, listed
+from shardplan.checks import Amount, check_fields, check_names, described, listed
 from shardplan.errors import ShardplanError
 from shardplan.ir.compression import Compression
 from shardplan.ir.optimizer_costs import OPTIMIZERS
@@ -39,11 +39,11 @@ class Config:
     """Layouts that parameters must have, by shell-style patterns of their names or their modules'. Later ones win."""
     ignore_pins: _Flag = False
     """Search as if there were no pins."""
-    computation_cost_ratio: Number = 1.0
+    computation_cost_ratio: Amount = 1.0
     """Multiplies predicted compute time, the optimizer's included, so that larger values favour splitting."""
-    transfer_cost: Number | None = None
+    transfer_cost: Amount | None = None
     """Seconds that each collective costs, and that nothing can hide. None means the machine's."""
-    wait_time: Number | None = None
+    wait_time: Amount | None = None
     """Seconds that each collective costs unless other work hides it. None means the latency of its link."""
     overlap: _Flag = True
     """Whether to discount sending gradients and gathering weights, which happen while ops run."""

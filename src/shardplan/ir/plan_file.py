@@ -20,6 +20,7 @@ from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import Layout, P, layout_text, parse_layout
 from shardplan.layout.shards import check_layout
 from shardplan.layout.signatures import Choice, Linear, Split
+from shardplan.units import size_text
 
 _SETTINGS = ("strategy", "optimizer", "regathered", "recomputed", "compressed", "obstacle", "memory_limit")
 _FIGURES = tuple(each.name for each in fields(Forecast) if each.name != "fixed_strategies")
@@ -58,6 +59,9 @@ def plan_json(plan: PlanSpec) -> str:
         items = (f"\n{'  ' * (depth + 1)}{json.dumps(name)}: {lines(x, depth + 1)}" for name, x in value.items())
         return "{" + ",".join(items) + f"\n{'  ' * depth}}}"
 
+    if plan.forecast.peak_memory >= 1 << 63:
+        size = size_text(plan.forecast.peak_memory)
+        raise ShardplanError(f"This plan needs {size} a rank, more than a file can hold. Plan a smaller batch.")
     return lines(plan_to_json(plan), 0) + "\n"
 
 
@@ -73,7 +77,7 @@ def load_plan(path: files.PathLike) -> PlanSpec:
 def _in(name: str) -> Iterator[None]:
     try:
         yield
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise ShardplanError(f"In {name!r}: {error}. Correct it, or save the plan again.") from None
     except ShardplanError as error:
         raise ShardplanError(f"In {name!r}: {error}") from None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
-from shardplan.errors import first_few
+from shardplan.errors import first_few, printable
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import layout_text
 from shardplan.layout.shards import Shape
@@ -43,7 +43,7 @@ def shape_text(shape: Shape) -> str:
 
 
 def title(plan: PlanSpec) -> str:
-    return f'Plan for {plan.mesh}, strategy "{plan.strategy}"'
+    return printable(f'Plan for {plan.mesh}, strategy "{plan.strategy}"')
 
 
 def facts(plan: PlanSpec) -> dict[str, str]:
@@ -73,12 +73,12 @@ def facts(plan: PlanSpec) -> dict[str, str]:
             "solver": f"gap {plan.forecast.gap:.2%}{turns}",
             "machine": plan.machine.source,
         }
-    return {label: text for label, text in found.items() if text}
+    return {label: printable(text) for label, text in found.items() if text}
 
 
 def parameter_rows(plan: PlanSpec) -> list[tuple[str, str, str]]:
     groups = folded((name, (plan.shapes[name], layout)) for name, layout in plan.layouts.items())
-    return [(name, shape_text(shape), layout_text(layout)) for name, (shape, layout), _ in groups]
+    return [(printable(name), shape_text(shape), layout_text(layout)) for name, (shape, layout), _ in groups]
 
 
 def describe(plan: PlanSpec) -> str:

@@ -53,7 +53,7 @@ class MachineSpec:
     """Latency and bandwidth where one collective differs from its link's, under names such as "local all-reduce"."""
     hidden_share: Annotated[float, described("a number from 0 to 1", ge=0, le=1)] = 0.0
     """The share of the time for sending gradients and gathering weights during which ops can run."""
-    ranks_per_machine: Annotated[int, described("a positive integer or None", gt=0)] | None = None
+    ranks_per_machine: Annotated[int, described("a positive integer or None", gt=0, le=1 << 40)] | None = None
     """How many consecutive ranks share a machine. None means all of them."""
     memory: int | None = None
     """Bytes that a rank has. Text such as "80GB" will do. None means no limit."""

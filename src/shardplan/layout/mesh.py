@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, quoted
 
 Coordinate = tuple[int, ...]
 _MOST_AXES, _MOST_RANKS = 6, 1 << 20
@@ -25,11 +25,11 @@ class Mesh:
         sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
         if not sizes or not all(type(size) is int and size > 0 for size in sizes):
             raise ShardplanError(
-                f"A mesh's shape is one or more positive integers, not {shape!r}. Write Mesh(4) or Mesh((2, 2))."
+                f"A mesh's shape is one or more positive integers, not {quoted(shape)}. Write Mesh(4) or Mesh((2, 2))."
             )
         if len(sizes) > _MOST_AXES or math.prod(sizes) > _MOST_RANKS:
             raise ShardplanError(
-                f"A mesh has at most {_MOST_AXES} axes and {_MOST_RANKS:,} ranks, not the shape {sizes}."
+                f"A mesh has at most {_MOST_AXES} axes and {_MOST_RANKS:,} ranks, not the shape {quoted(sizes)}."
             )
         object.__setattr__(self, "shape", sizes)
 

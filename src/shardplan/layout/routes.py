@@ -54,14 +54,31 @@ class Route(NamedTuple):
         return any(step.kind.communicates for step in self.steps)
 
 
+MOST_SEARCHED_AXES = 3
+"""The layouts to search multiply with each axis."""
+_SHRINKING_FIRST = (
+    StepKind.SLICE,
+    StepKind.REDUCE_SCATTER,
+    StepKind.ALL_TO_ALL,
+    StepKind.ALL_REDUCE,
+    StepKind.ALL_GATHER,
+    StepKind.PAD,
+)
+
+
 @lru_cache(maxsize=1 << 17)
 def route(
     shape: Shape, itemsize: int, source: Layout, target: Layout, mesh: Mesh, machine: MachineSpec = NOMINAL
 ) -> Route:
-    """The cheapest chain of steps from `source` to `target`, by Dijkstra's search over layouts."""
+    """The cheapest chain of steps from `source` to `target`, by Dijkstra's search over layouts.
+
+    On more than `MOST_SEARCHED_AXES` axes, it is a direct chain.
+    """
     start, goal = normalized(shape, source, mesh), normalized(shape, target, mesh)
     if start == goal:
         return Route((), 0.0)
+    if sum(size > 1 for size in mesh.shape) > MOST_SEARCHED_AXES:
+        return _direct_route(shape, itemsize, start, goal, mesh, machine)
     splits = dict.fromkeys(sbp for sbp in (*start, *goal) if isinstance(sbp, S))
     if sum(size > 1 for size in mesh.shape) > 1:
         # A detour through a split on one axis shrinks what the other axes move.
@@ -81,6 +98,28 @@ def route(
                 best[reached] = time + step.time
                 pushed += 1
                 heapq.heappush(queue, (time + step.time, pushed, reached, (*steps, step)))
+
+
+def _direct_route(shape: Shape, itemsize: int, layout: Layout, goal: Layout, mesh: Mesh, machine: MachineSpec) -> Route:
+    """Each axis goes straight to its goal, or by way of B if its split is in another's way."""
+    steps = []
+    while layout != goal:
+        open_axes, moving = [], set()
+        for axis, (now, wanted) in enumerate(zip(layout, goal, strict=True)):
+            # An axis can't join or leave a split while a later one has it.
+            is_blocking = isinstance(wanted, S) and wanted in moving
+            if now is not wanted or is_blocking:
+                open_axes.append((axis, is_blocking))
+                moving |= {now, wanted}
+        direct = (_step(shape, itemsize, layout, at, goal[at], mesh, machine) for at, wait in open_axes if not wait)
+        step = min(filter(None, direct), key=lambda each: (_SHRINKING_FIRST.index(each.kind), each.time), default=None)
+        if step is None:
+            last = max(axis for axis, _ in open_axes if isinstance(layout[axis], S))
+            step = _step(shape, itemsize, layout, last, B, mesh, machine)
+            assert step is not None
+        steps.append(step)
+        layout = step.target
+    return Route(tuple(steps), sum(step.time for step in steps))
 
 
 @lru_cache(maxsize=1 << 15)

@@ -13,6 +13,7 @@ import numpy as np
 from shardplan.ir.config import Config
 from shardplan.ir.graph import Graph
 from shardplan.layout.mesh import Mesh
+from shardplan.layout.routes import MOST_SEARCHED_AXES
 from shardplan.layout.sbp import Layout, S, summed_on
 from shardplan.layout.signatures import Choice, Compressed, Signature, Split
 from shardplan.planner.options import options_for, weights
@@ -116,7 +117,7 @@ class Search:
                 alike = [list(dict.fromkeys([*each, now])) for each, now in zip(alike, self._start, strict=True)]
             best, cost, gap = cheapest(alike)
             unchanged = 0
-            for axis in axes * _ROUNDS:
+            for axis in axes * (_ROUNDS if len(axes) <= MOST_SEARCHED_AXES else 1):
                 candidates = [
                     site.bound.signatures(on([axis], [*o, now.choices[axis]], now.choices), mesh)
                     for (site, o), now in zip(pairs, best, strict=True)

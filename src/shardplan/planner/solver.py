@@ -9,22 +9,25 @@ layout i and that each of its uses u takes in a layout j:
     y[i, j] ≥ f[u, i, j]                                          so a conversion that uses share is paid once
 
 The relaxation is nearly always integral. Where it is not, the nodes that are stay fixed; the rest is a MIP.
+Its work is limited by counts, never by a clock, so a busy machine finds the same plan. Any choice of candidates is
+valid: if the MIP finds none, each node takes the one that the relaxation favours.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.errors import ShardplanError
-
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-_SECONDS_FOR_THE_REST = 20.0
+_SETTLED = 1 - 1e-6
+_MOST_INTEGERS, _MOST_BRANCHES = 1000, 200
+_DEAREST = 1e15
+"""Larger costs are scaled down: HiGHS takes 1e20 for infinite."""
 _EXACT_COLUMNS = 2000
 """A program this small is solved whole."""
 
@@ -98,17 +101,21 @@ def solve(costs: Sequence[Floats], flows: Sequence[Flow]) -> tuple[list[int], fl
                 program.put(rows, y, 1)
                 program.put(rows, f[paid], -1)
     values, bound = _run_highs(program, x)
+    if values is None:
+        return [int(each.argmin()) for each in costs], bound
     return [int(values[columns].argmax()) for columns in x], bound
 
 
-def _run_highs(program: _Matrix, x: Sequence[Integers]) -> tuple[Floats, float]:
+def _run_highs(program: _Matrix, x: Sequence[Integers]) -> tuple[Floats | None, float]:
     import highspy
 
     rows, columns, entries = map(np.concatenate, zip(*program.entries, strict=True))
     order = np.argsort(columns, kind="stable")
     lp = highspy.HighsLp()
     lp.num_col_, lp.num_row_ = program.column_count, program.row_count
-    lp.col_cost_ = np.concatenate(program.costs)
+    costs = np.concatenate(program.costs)
+    scale = _DEAREST / max(costs.max(), _DEAREST)
+    lp.col_cost_ = costs * scale
     lp.col_lower_, lp.col_upper_ = np.zeros(lp.num_col_), np.ones(lp.num_col_)
     lp.row_lower_, lp.row_upper_ = np.concatenate(program.lower), np.concatenate(program.upper)
     lp.a_matrix_.start_ = np.searchsorted(columns[order], np.arange(lp.num_col_ + 1))
@@ -116,24 +123,56 @@ def _run_highs(program: _Matrix, x: Sequence[Integers]) -> tuple[Floats, float]:
     highs = highspy.Highs()
     highs.setOptionValue("output_flag", False)
     highs.passModel(lp)
-
-    def run() -> Floats:
-        highs.run()
-        # HiGHS hands back a vector even when it has found nothing.
-        if highs.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-            status = highs.modelStatusToString(highs.getModelStatus())
-            raise ShardplanError(f'The solver found no plan ({status}). Try a fixed strategy, such as strategy="data".')
-        return np.array(highs.getSolution().col_value)
-
-    values, bound = run(), highs.getInfo().objective_function_value
-    settled = [values[columns].max() > 1 - 1e-6 for columns in x]
-    if all(settled):
-        return values, bound
+    highs.run()
+    if (values := _solution(highs)) is None:
+        return None, 0.0
+    bound = highs.getInfo().objective_function_value
+    if not (unsettled := _unsettled(values, x)):
+        return values, bound / scale
     exact = program.column_count <= _EXACT_COLUMNS
-    for node, is_settled in zip(x, settled, strict=True):
-        for column in map(int, node):
-            highs.changeColIntegrality(column, highspy.HighsVarType.kInteger)
-            if is_settled and not exact:
-                highs.changeColBounds(column, round(values[column]), round(values[column]))
-    highs.setOptionValue("time_limit", highs.getRunTime() + _SECONDS_FOR_THE_REST)
-    return run(), max(bound, highs.getInfo().mip_dual_bound) if exact else bound
+    if not exact:
+        for node in x:
+            if values[node].max() > _SETTLED:
+                _fix(highs, node, values)
+        values = _dive(highs, values, unsettled)
+    integers = np.concatenate(x).astype(np.int32)
+    highs.changeColsIntegrality(len(integers), integers, np.full(len(integers), highspy.HighsVarType.kInteger))
+    highs.setOptionValue("mip_max_nodes", _MOST_BRANCHES)
+    highs.run()
+    found = _solution(highs)
+    if found is not None and exact:
+        bound = max(bound, highs.getInfo().mip_dual_bound)
+    return values if found is None else found, bound / scale
+
+
+def _solution(highs: Any) -> Floats | None:
+    """HiGHS hands back a vector even when it has found nothing."""
+    import highspy
+
+    if highs.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
+        return None
+    return np.array(highs.getSolution().col_value)
+
+
+def _unsettled(values: Floats, nodes: Sequence[Integers]) -> list[Integers]:
+    return [node for node in nodes if values[node].max() <= _SETTLED]
+
+
+def _fix(highs: Any, node: Integers, values: Floats) -> None:
+    """To its most likely candidate."""
+    chosen = (np.arange(len(node)) == values[node].argmax()).astype(float)
+    highs.changeColsBounds(len(node), node.astype(np.int32), chosen, chosen)
+
+
+def _dive(highs: Any, values: Floats, nodes: list[Integers]) -> Floats:
+    """Fix the surest of `nodes` and solve again, until the rest are few enough to branch on."""
+    while sum(map(len, nodes)) > _MOST_INTEGERS:
+        nodes = sorted(nodes, key=lambda node: -values[node].max())
+        count = max(1, len(nodes) // 4, len(nodes) - len(_unsettled(values, nodes)))
+        for node in nodes[:count]:
+            _fix(highs, node, values)
+        nodes = nodes[count:]
+        highs.run()
+        if (found := _solution(highs)) is not None:
+            values = found
+    return values
