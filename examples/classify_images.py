@@ -1,10 +1,9 @@
-"""Train a small ResNet on scikit-learn's 8×8 digits. Run it with torchrun, or with python for one rank.
+"""Train a small ResNet on scikit-learn's 8×8 digits. Run it with torchrun, srun or mpirun, or alone.
 
 It loads data as a DDP script does: each rank reads its own rows, through a DistributedSampler.
 """
 
 import argparse
-import os
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import shardplan
 
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+RANK, RANKS, LOCAL_RANK = shardplan.launch_info()
 HELD_OUT = 297
 
 
@@ -23,7 +22,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=32, help="rows on each rank")
     options = parser.parse_args()
-    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    device = f"cuda:{LOCAL_RANK}" if torch.cuda.is_available() else "cpu"
 
     torch.manual_seed(0)
     pixels, digits = map(torch.tensor, load_digits(return_X_y=True))

@@ -1,12 +1,14 @@
-"""Fine-tune distilgpt2 on Python's language reference. Run it with torchrun, or with python for one rank.
+"""Fine-tune distilgpt2 on Python's language reference. Run it with torchrun, srun or mpirun, or alone.
 
 It is an ordinary one-process script but for `shardplan.parallelize`, for printing on rank 0 alone, and for the profile
 of its last step. With --checkpoint it goes on from its last save, so `torchrun --max-restarts 3` survives a lost rank.
+On SIGTERM, as when a cluster preempts it, all ranks finish the same step, save and exit.
 """
 
 import argparse
 import os
 import time
+from collections.abc import Callable
 from pydoc_data.topics import topics
 
 import torch
@@ -15,7 +17,8 @@ from tqdm import tqdm
 
 import shardplan
 
-FIRST_RANK = os.environ.get("RANK", "0") == "0"
+LAUNCH = shardplan.launch_info()
+FIRST_RANK = LAUNCH.rank == 0
 HELD_OUT_ROWS = 16
 
 
@@ -46,7 +49,7 @@ def held_out_loss(model: torch.nn.Module, rows: torch.Tensor, batch_size: int) -
     return total / len(rows)
 
 
-def main() -> None:
+def main(should_stop: Callable[[], bool]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hugging Face name, or a folder")
     parser.add_argument("--steps", type=int, default=30)
@@ -58,7 +61,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     if not FIRST_RANK:
         transformers.logging.disable_progress_bar()
-    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    device = f"cuda:{LAUNCH.local_rank}" if torch.cuda.is_available() else "cpu"
 
     torch.manual_seed(0)  # Every rank draws the same batches.
     model, tokens, learning_rate = load(options.model, "\n".join(dict.fromkeys(topics.values())))
@@ -70,7 +73,7 @@ def main() -> None:
 
     example = training[: options.batch_size]
     saved = options.checkpoint if options.checkpoint and os.path.isfile(f"{options.checkpoint}/manifest.json") else None
-    same_ranks = saved and shardplan.Plan.load(saved).mesh.size == int(os.environ.get("WORLD_SIZE", 1))
+    same_ranks = saved and shardplan.Plan.load(saved).mesh.size == LAUNCH.world_size
     model = shardplan.parallelize(model, {"input_ids": example, "labels": example}, plan=saved if same_ranks else None)
     say(f"{shardplan.plan_of(model)}\n")
 
@@ -88,8 +91,12 @@ def main() -> None:
         optimizer.zero_grad()
         bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         seconds += time.perf_counter() - start
-        if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
+        stopping = should_stop()
+        if options.checkpoint and (stopping or step % options.save_every == 0 or step == options.steps):
             shardplan.save(options.checkpoint, model=model, optimizer=optimizer, step=step)
+        if stopping:
+            say(f"step {step:4}: stopped by a signal")
+            break
         if step % 10 == 0 or step == options.steps:
             measured = held_out_loss(model, held_out, options.batch_size)
             say(f"step {step:4}: held-out loss {measured:.3f}, {(step - done) * ids.numel() / seconds:.0f} tokens/s")
@@ -98,4 +105,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with shardplan.preemption() as should_stop:
+        main(should_stop)

@@ -1,10 +1,9 @@
 """Train a small mixture-of-experts language model on Python's language reference, and show each expert's load.
 
-Run it with torchrun, or with python for one rank.
+Run it with torchrun, srun or mpirun, or with python for one rank.
 """
 
 import argparse
-import os
 from pydoc_data.topics import topics
 
 import torch
@@ -14,7 +13,8 @@ from torch import nn
 import shardplan
 from shardplan.moe import MoE
 
-FIRST_RANK = os.environ.get("RANK", "0") == "0"
+LAUNCH = shardplan.launch_info()
+FIRST_RANK = LAUNCH.rank == 0
 WIDTH, HEADS, LENGTH = 128, 4, 64
 BALANCE_WEIGHT = 0.02
 
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8, help="rows in the global batch")
     options = parser.parse_args()
     say = print if FIRST_RANK else lambda *_: None
-    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    device = f"cuda:{LAUNCH.local_rank}" if torch.cuda.is_available() else "cpu"
 
     torch.manual_seed(0)  # Every rank draws the same batches.
     text = torch.tensor(list("\n".join(dict.fromkeys(topics.values())).encode()), device=device)

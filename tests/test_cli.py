@@ -17,6 +17,7 @@ import shardplan as sp
 from shardplan.cli.commands import app
 
 HOSTILE = """<img src=x onerror="document.title='run'">[bold]&lt;""".replace(".", "_")
+ESCAPES, AS_TEXT = "\x1b[2J\x9b\u202e\r", r"\x1b[2J\x9b\u202e\r"
 
 
 def shardplan(*arguments):
@@ -27,6 +28,16 @@ def named_oddly():
     model = nn.Sequential()
     model.add_module(HOSTILE, nn.Linear(2048, 2048))
     return model, torch.ones(8, 2048)
+
+
+def many_ids():
+    return nn.Embedding(8, 8), torch.zeros(1_000_000, 1000, dtype=torch.int64)
+
+
+def with_escapes():
+    model = nn.Sequential()
+    model.add_module(ESCAPES, nn.Linear(8, 8))
+    return model, torch.ones(8, 8)
 
 
 def test_help_does_not_import_torch_and_an_error_is_one_line():
@@ -67,6 +78,9 @@ def test_a_factory_on_a_calibrated_machine(tmp_path):
     ("arguments", "message"),
     [
         (["x", "--mesh=two"], "such as 4 or 8x8"),
+        (["x", "--mesh=" + "9" * 5000], "such as 4 or 8x8"),
+        (["x", "--memory-limit=1e99"], r"memory_limit is '1e99', but the most is 2\^60 bytes"),
+        (["test_cli:many_ids"], "has 1,000,000,000 ids.*smaller --batch-size"),
         (["x", "--machine=v100"], "Unknown preset"),
         (["x", "--pin=embed"], "not a layout"),
         (["x", "--dtype=int4"], "Unknown dtype"),
@@ -84,6 +98,25 @@ def test_bad_input_is_explained(tmp_path, arguments, message):
         arguments = [tmp_path / "config.json"]
     with pytest.raises(sp.ShardplanError, match=message):
         shardplan("plan", *arguments)
+
+
+def test_escapes_in_names_and_files_are_shown_as_text(tmp_path):
+    path = tmp_path / "plan.json"
+    assert f"{AS_TEXT}.weight" in shardplan("plan", "test_cli:with_escapes", "--machine=a100", "--out", path)
+    data = json.loads(path.read_text()) | {"strategy": ESCAPES, "optimizer": ESCAPES, "regathered": [ESCAPES]}
+    path.write_text(json.dumps(data))
+    for text in (shardplan("report", path), str(sp.Plan.load(path))):
+        assert text.count(AS_TEXT) == 5 and text.replace("\n", "").isprintable()
+    with pytest.raises(sp.ShardplanError) as caught:
+        shardplan("report", tmp_path / ESCAPES)
+    assert f"{AS_TEXT}: No such file" in str(caught.value)
+
+
+@pytest.mark.parametrize("mesh", ["1000000", "2x2x2x2x2x2"])
+def test_the_largest_meshes_are_planned(mesh):
+    data = json.loads(shardplan("plan", "test_cli:named_oddly", "--machine=a100", "--mesh", mesh, "--json"))
+    assert data["mesh"] == list(map(int, mesh.split("x")))
+    assert data["step_time"] <= 1.01 * min(seconds for seconds, _ in data["comparison"].values())
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

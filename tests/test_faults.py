@@ -1,6 +1,7 @@
 """Ranks that disagree, die, stop or go their own way: a clear error on the others, and never a hang."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -187,7 +188,12 @@ def namespaces():
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("raise", "rank 1 died, raised"), ("stop", "rank 1 did not come within timeout=10 s")]
+    ("fault", "message"),
+    [
+        ("raise", "rank 1 died, raised.*ValueError at .*a bad batch"),
+        ("stop", "rank 1 did not come within timeout=10 s"),
+    ],
+    ids=["raise", "stop"],
 )
 def test_two_machines_under_torchrun(namespaces, tmp_path, fault, message):
     launchers = []
@@ -200,4 +206,4 @@ def test_two_machines_under_torchrun(namespaces, tmp_path, fault, message):
     assert launchers[0].wait(180) != 0
     output = (tmp_path / namespaces[0]).read_text()
     assert "verified, with 1 rank a machine" in output
-    assert message in output
+    assert re.search(message, output)

@@ -57,6 +57,13 @@ def test_presets_say_that_they_are_not_measured():
         (sp.Machine, "[" * 100_000, "not JSON"),
         (sp.Machine, '{"version": 2}', "'version' is 2.*Upgrade"),
         (sp.Machine, '{"format": "shardplan plan"}', "Pass a saved machine"),
+        (sp.Machine, f'{{"matmul_rate": {10**400}}}', "matmul_rate must be a positive number.*1e30, not 1000.*0.$"),
+        (sp.Machine, '{"local_bandwidth": 5e-324}', "local_bandwidth must be a positive number.*from 1e-30"),
+        (sp.Machine, f'{{"memory": {10**400}}}', r"memory is 1000.*the most is 2\^60 bytes"),
+        (sp.Machine, f'{{"ranks_per_machine": {10**400}}}', "ranks_per_machine must be"),
+        (sp.Machine, '{"device": "\\ud800"}', "device must be cpu or cuda"),
+        (sp.Plan, f'{{"mesh": 2, "parameters": {{}}, "compute_time": {10**400}}}', "In 'compute_time'"),
+        (sp.Plan, f'{{"mesh": {10**400}, "parameters": {{}}}}', "In 'mesh'.*at most"),
         (sp.Plan, '{"mesh": [2]}', "'parameters' is missing"),
         (sp.Plan, '{"mesh": [0], "parameters": {}}', "In 'mesh'"),
         (sp.Plan, '{"mesh": 2, "parameters": {"w": {"shape": [4], "layout": "S(1)"}}}', "In 'w': In 'layout'.*range"),
@@ -90,6 +97,13 @@ def test_a_plan_comes_back_whole(tmp_path, plan):
         str(plan),
     )
     assert loaded.comparison().keys() == {"data", "zero", "tensor", "replicate"}
+
+
+@pytest.mark.parametrize("rate", [1e-30, 1e30])
+def test_a_plan_for_the_oddest_machine_loads(tmp_path, rate):
+    machine = sp.Machine(matmul_rate=rate, local_bandwidth=rate, local_latency=1 / rate**0.99, reserved_memory=1 << 60)
+    sp.plan(*models.mlp(), mesh=Mesh(2), machine=machine, computation_cost_ratio=1e30).save(tmp_path / "plan.json")
+    assert sp.Plan.load(tmp_path / "plan.json").machine == machine
 
 
 def use(path, solves):

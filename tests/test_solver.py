@@ -1,10 +1,13 @@
 """The integer program finds what brute force does."""
 
 import itertools
+from unittest import mock
 
+import highspy
 import numpy as np
 import pytest
 
+from shardplan.planner import solver
 from shardplan.planner.solver import End, Flow, solve
 
 
@@ -47,3 +50,39 @@ def test_a_conversion_that_two_ops_share_is_paid_once():
     both = np.array([0, 1])
     flow = Flow(End(0, np.array([0])), [End(1, both), End(2, both)], np.array([[0.0, 15.0]]))
     assert solve([np.array([0.0]), np.array([10.0, 0.0]), np.array([10.0, 0.0])], [flow])[0] == [0, 1, 1]
+
+
+def colouring(nodes, seed=0):
+    """Neighbours pay for equal picks. The relaxation splits every node, and pays nothing."""
+    chance, same = np.random.default_rng(seed), np.arange(3)
+    pairs = [chance.choice(nodes, 2, replace=False) for _ in range(3 * nodes)]
+    flows = [Flow(End(a, same), [End(b, same)], np.eye(3) * chance.uniform(5, 10)) for a, b in pairs]
+    return [chance.uniform(0, 1, 3) for _ in range(nodes)], flows
+
+
+def test_a_hard_program_gets_a_good_answer_and_no_clock_decides_it(monkeypatch):
+    costs, flows = colouring(70)
+    monkeypatch.setattr(solver, "_MOST_INTEGERS", 30)
+    real = highspy.Highs.setOptionValue
+    with mock.patch.object(highspy.Highs, "setOptionValue", lambda *args: (names.append(args[1]), real(*args))):
+        names = []
+        picks, bound = solve(costs, flows)
+    assert names and not any("time" in name for name in names)
+    assert bound <= cost_of(picks, costs, flows) < cost_of([each.argmin() for each in costs], costs, flows) / 2
+    assert solve(costs, flows) == (picks, bound)
+
+
+@pytest.mark.parametrize("answers", [0, 1], ids=["the relaxation", "the integer program"])
+def test_a_solver_that_finds_nothing_still_gives_picks(monkeypatch, answers):
+    costs, flows = colouring(20)
+    real, calls = solver._solution, itertools.count()
+    monkeypatch.setattr(solver, "_solution", lambda highs: real(highs) if next(calls) < answers else None)
+    picks, bound = solve(costs, flows)
+    assert next(calls) == answers + 1
+    assert bound <= cost_of(picks, costs, flows)
+
+
+def test_costs_beyond_what_highs_takes_for_infinite():
+    costs, flows = random_problem(0)
+    picks, bound = solve([each * 1e40 for each in costs], [flow._replace(price=flow.price * 1e40) for flow in flows])
+    assert (picks, bound / 1e40) == (solve(costs, flows)[0], pytest.approx(cost_of(picks, costs, flows), rel=1e-3))

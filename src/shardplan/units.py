@@ -17,7 +17,9 @@ def parse_size(size: object, name: str) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         number = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
     if isinstance(number, bool) or not isinstance(number, int | float) or not 1 <= number < math.inf:
-        raise ShardplanError(f'{name} must be a number of bytes, or text such as "24GiB" or "1.5 GB", not {quoted(size)}.')
+        raise ShardplanError(
+            f'{name} must be a number of bytes, or text such as "24GiB" or "1.5 GB", not {quoted(size)}.'
+        )
     if number > _MOST_BYTES:
         raise ShardplanError(f'{name} is {quoted(size)}, but the most is 2^60 bytes. Write a size such as "24GiB".')
     return int(number)

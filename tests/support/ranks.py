@@ -27,7 +27,8 @@ def _serve(rank, size, store, connection, environment):
 
     faulthandler.enable()
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    if store:
+        torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     while (job := connection.recv_bytes()) != b"":
         try:
             function, args, kwargs = cloudpickle.loads(job)
@@ -41,9 +42,12 @@ def _serve(rank, size, store, connection, environment):
 
 
 class Ranks:
-    def __init__(self, size, patience=1):
-        """After one rank has failed, the others get `patience` seconds."""
-        self.size, self._patience = size, patience
+    def __init__(self, size, patience=1, launcher=None):
+        """After one rank has failed, the others get `patience` seconds.
+
+        `launcher` gives a rank's variables. With it, the ranks start with no process group.
+        """
+        self.size, self._patience, self._launcher = size, patience, launcher
         self._workers = []
 
     def _start(self):
@@ -51,7 +55,8 @@ class Ranks:
         environment = {name: value for name, value in os.environ.items() if name.startswith("SHARDPLAN")}
         for rank in range(self.size):
             ours, theirs = _context.Pipe()
-            arguments = (rank, self.size, f"{self._folder.name}/store", theirs, environment)
+            store, own = (None, self._launcher(rank)) if self._launcher else (f"{self._folder.name}/store", {})
+            arguments = (rank, self.size, store, theirs, environment | own)
             process = _context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,6 +23,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+_MOST_IDS = 1 << 25
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Html = Annotated[Path | None, typer.Option(help="Write the plan as one offline web page.")]
@@ -68,6 +70,7 @@ def plan(
         from shardplan.cli.models import build
 
         module, example = build(model, batch_size, length, dtype, shape.size)
+        _check_size(example)
         status.update("capturing and planning")
         found = planning.plan(module, example, mesh=shape, **vars(config))
         status.update("planning the fixed strategies")
@@ -125,6 +128,18 @@ def _report(found: Plan, html: Path | None, as_json: bool) -> None:
         print(json.dumps(plan_to_json(found)))
     else:
         show_plan(found)
+
+
+def _check_size(example: Any) -> None:
+    """A forward may look at ids and masks, and those are then computed, even for an example on the meta device."""
+    from shardplan.capture.invocation import tensors_among
+
+    for x in tensors_among(example):
+        if not x.is_floating_point() and x.numel() > _MOST_IDS:
+            raise ShardplanError(
+                f"The example has {x.numel():,} ids, in the shape {tuple(x.shape)}, and the limit is {_MOST_IDS:,}. "
+                "Pass a smaller --batch-size, which is one row a rank by default, or a smaller --length."
+            )
 
 
 def _mesh(text: str) -> Mesh:

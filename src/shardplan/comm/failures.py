@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import msgspec
@@ -45,7 +44,6 @@ class Cause(msgspec.Struct, frozen=True):
         return RankFailed(message)
 
 
-@cache
 def _also(kind: type[Exception]) -> type[RankFailed]:
     def new(cls: Any, message: str) -> Any:
         return (kind if issubclass(kind, OSError) else RuntimeError).__new__(cls, message)

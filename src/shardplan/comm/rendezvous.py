@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import socket
 import time
 from datetime import timedelta
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardplan.errors import RankLost, ShardplanError, ranks_text
-from shardplan.host.launchers import find_launch, meeting_point
+from shardplan.host.launchers import LOOPBACK, find_launch, meeting_point
 
 _POLL_SECONDS = 0.02
 
@@ -48,8 +49,10 @@ def _store(rank: int, size: int, timeout: timedelta) -> Any:
         store.set_timeout(timeout)
         return store
     try:
-        store = dist.TCPStore(point.host, point.port, size, rank == 0, timeout, wait_for_workers=False)
-    except dist.DistError as error:
+        # Left to itself, torch listens on every interface, though the job is on one machine.
+        own = socket.create_server(point[:2], backlog=size).detach() if (rank, point.host) == (0, LOOPBACK) else None
+        store = dist.TCPStore(*point[:2], size, rank == 0, timeout, wait_for_workers=False, master_listen_fd=own)
+    except (dist.DistError, OSError) as error:
         raise ShardplanError(
             f"Rank {rank} can't meet the others at {point.host}:{point.port}: {str(error).splitlines()[0]}. Set "
             "MASTER_ADDR to the machine of rank 0, and MASTER_PORT to a free port."

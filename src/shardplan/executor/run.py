@@ -192,6 +192,7 @@ class _Run:
                 return flow.twice.gradients(which, tangents)
             backward = self.step.backward(which, from_inputs=self._saved is None)
             self._check(backward.needs_sources, backward.needs_outputs)
+            assert self._inputs is not None
             held = self._inputs | (self._saved or {})
             if last:
                 self._free(which.starts)

@@ -12,6 +12,7 @@ import psutil
 
 from shardplan.errors import ShardplanError
 
+LOOPBACK = "127.0.0.1"
 _ALONE = "To run each process by itself, set WORLD_SIZE=1."
 _PORTS = range(20_000, 30_000)
 """Below those that Linux hands out by itself."""
@@ -143,7 +144,7 @@ def meeting_point() -> MeetingPoint | None:
         nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
     else:
         is_one_machine, nodes = _number(launcher.local_size) == launch.world_size, None
-    host = env.get("MASTER_ADDR") or ("127.0.0.1" if is_one_machine else nodes and first_host(nodes))
+    host = env.get("MASTER_ADDR") or (LOOPBACK if is_one_machine else nodes and first_host(nodes))
     if not host:
         raise ShardplanError(
             f"This is rank {launch.rank} of {launch.world_size} by {launcher.rank}, but the launcher does not tell "

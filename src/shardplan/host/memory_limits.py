@@ -36,6 +36,8 @@ def _limit_files() -> Iterator[Path]:
         top, file = (_GROUPS / controllers, "memory.limit_in_bytes") if controllers else (_GROUPS, "memory.max")
         parts = PurePosixPath(name).parts[1:]
         # A container may see only its own part of the tree, while the name still starts from the machine's root.
-        hidden = next(count for count in range(len(parts) + 1) if not parts[count:] or top.joinpath(*parts[count:]).exists())
+        hidden = next(
+            count for count in range(len(parts) + 1) if not parts[count:] or top.joinpath(*parts[count:]).exists()
+        )
         for depth in range(hidden, len(parts) + 1):
             yield top.joinpath(*parts[hidden:depth], file)
