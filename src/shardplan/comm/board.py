@@ -67,8 +67,8 @@ class Board:
         keys = [self._key("notice", each) for each in (self._rank, "latest")]
         in_time(lambda: [self._store.set(key, msgspec.json.encode(notice)) for key in keys], ROLL_CALL)
 
-    def notice(self, ranks: Collection[int] | None = None) -> Notice | None:
-        """That of one of `ranks`, or of any rank."""
+    def notice(self, ranks: Collection[int] | None, seconds: float) -> Notice | None:
+        """That of one of `ranks`, or of any rank, if the store answers in time."""
 
         def look() -> Notice | None:
             if not self._store.check([latest := self._key("notice", "latest")]):
@@ -77,7 +77,7 @@ class Board:
             key = next((key for key in keys if self._store.check([key])), None)
             return None if key is None else msgspec.json.decode(self._store.get(key), type=Notice)
 
-        return None if self.page is None else in_time(look, ROLL_CALL)
+        return None if self.page is None else in_time(look, seconds)
 
     def all_notices(self, seconds: float) -> list[Notice]:
         """Waits until every rank has left one."""

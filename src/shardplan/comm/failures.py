@@ -63,8 +63,10 @@ class Notice(msgspec.Struct, frozen=True):
 
     rank: int
     cause: Cause
-    collectives: int = 0
-    """How many it has started."""
+    started: dict[str, int] = msgspec.field(default_factory=dict)
+    """How many collectives it has started in each group. They finish without it, and no later one will."""
+    place: int = 0
+    """Equal for ranks that have stopped between the same two collectives, and whose connections are whole."""
     in_backward: bool = False
     in_next_call: bool = False
     """Whether it had begun a call that the rank that raised never began."""
@@ -74,8 +76,8 @@ class Notice(msgspec.Struct, frozen=True):
 
 def stopped_alike(notices: Sequence[Notice]) -> bool:
     """Whether all ranks raised by themselves, between the same two collectives. Their connections are then sound."""
-    first = notices[0].collectives
-    return all(each.cause.rank == each.rank and each.collectives == first and not each.has_left for each in notices)
+    first = notices[0].place
+    return all(each.cause.rank == each.rank and each.place == first and not each.has_left for each in notices)
 
 
 def obstacle(notices: Sequence[Notice]) -> str | None:

@@ -56,8 +56,8 @@ class GlooGroup(BackendGroup):
             under_way.pop(number, None)
 
         if peers:
-            self.watchdog.during(what, awaited, post, self.cut)
-        return lambda: self.watchdog.during(what, awaited, finish, self.cut)
+            self.watchdog.during(what, awaited, post, (self, number))
+        return lambda: self.watchdog.during(what, awaited, finish, (self, number))
 
     def send(self, tensor: Tensor, member: int, tag: int) -> Wait:
         return partial(self.handle.send([tensor], member, tag).wait, self.watchdog.limit)

@@ -23,6 +23,11 @@ class BackendGroup(Group):
         """How many collectives it has started with this handle."""
         self.is_cut = False
 
+    @property
+    def name(self) -> str:
+        """The same on all members."""
+        return getattr(self.handle, "group_name", "")
+
     def attach(self, handle: Any) -> None:
         """Start afresh, with another process group of the same ranks. All members must call this."""
         self.handle, self.started, self.is_cut = handle, 0, False
@@ -74,7 +79,8 @@ class BackendGroup(Group):
         return self._waiter(work, what)
 
     def _waiter(self, work: Any, what: str) -> Wait:
-        return lambda: self.watchdog.during(what, self.ranks, lambda: work.wait(self.watchdog.limit), self.cut)
+        collective = self, self.started
+        return lambda: self.watchdog.during(what, self.ranks, lambda: work.wait(self.watchdog.limit), collective)
 
 
 class NcclGroup(BackendGroup):

@@ -42,7 +42,7 @@ class TorchNetwork(Network):
         self._everyone = tuple(range(size)), "gloo"
         self._groups: dict[tuple[tuple[int, ...], str], BackendGroup | None] = {self._everyone: None}
         """In the order in which all ranks made them. None for one that this rank is not in."""
-        self._adopted: dict[tuple[Any, str], Group] = {}
+        self._adopted: dict[tuple[Any, str], BackendGroup] = {}
         self._watchdog = Watchdog(self)
         self._default_group: weakref.finalize | None = None
         self._owns_default_group, self._process = False, os.getpid()
@@ -119,6 +119,7 @@ class TorchNetwork(Network):
             default: Any = dist.group.WORLD
             # A file store deletes its file when its last user goes, and the next job would hang on a stale one.
             self._default_group = weakref.finalize(default, self.close)
+            self._default_group.atexit = False
             if self.size > 1:
                 # A connection of its own: the shared one is busy while a group is being made.
                 self._watchdog.open(Board(default.get_group_store().clone(), self.rank, self.size))
@@ -139,7 +140,8 @@ class TorchNetwork(Network):
         notice = Notice(
             self.rank,
             cause,
-            collectives=-1 - self.rank if any(group.is_cut for group in groups) else sum(g.started for g in groups),
+            started={group.name: group.started for group in (*groups, *self._adopted.values())},
+            place=-1 - self.rank if any(group.is_cut for group in groups) else sum(group.started for group in groups),
             in_backward=backward_number() != NO_BACKWARD,
             in_next_call=self.begins_call,
             can_reconnect=not self._adopted and all(isinstance(group, GlooGroup) for group in groups),
@@ -190,6 +192,8 @@ class TorchNetwork(Network):
         self._default_group.detach()
         self._watchdog.close()
         for group in self._own_groups():
+            if self.cause:  # Or gloo would wait for what is under way.
+                group.cut()
             group.detach()
         self._default_group, self._adopted, self.cause = None, {}, None
 
@@ -202,8 +206,8 @@ class TorchNetwork(Network):
             self.stop_for(Cause.of(self.rank, error), has_left=True)
         if board and self.cause and not self._watchdog.failure:
             in_time(lambda: board.all_notices(_LINGER), _LINGER)
+        self.close()
         if self._owns_default_group and dist.is_initialized() and not self._watchdog.failure:
-            self.close()
             dist.destroy_process_group()
 
 

@@ -22,6 +22,8 @@ from shardplan.host.source import where_running
 
 T = TypeVar("T")
 
+_PATIENCE = 5.0
+"""Seconds for the store's answer, when all that can follow is an error."""
 _WARN_AT = 0.1
 """The share of the timeout after which a wait is reported."""
 
@@ -36,12 +38,23 @@ class Owner(Protocol):
     def resume(self) -> None: ...
 
 
+class Cuttable(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def cut(self) -> None: ...
+
+
+Collective = tuple[Cuttable, int]
+"""A group, and the number of one of its collectives."""
+
+
 class _Wait(NamedTuple):
     since: float
     what: str
     peers: Collection[int]
     thread: int
-    cut: Callable[[], None] | None
+    collective: Collective | None
 
     def describe(self) -> str:
         return self.what + where_running(sys._current_frames().get(self.thread))
@@ -87,13 +100,13 @@ class Watchdog:
         if self.failure:
             raise RankLost(f"The ranks can't communicate after an earlier failure: {self.failure}")
 
-    def during(self, what: str, peers: Collection[int], block: Callable[[], T], cut: Callable[[], None] | None) -> T:
-        """Run `block`, which waits for `peers` and raises after `limit`, or when another thread calls `cut`.
+    def during(self, what: str, peers: Collection[int], block: Callable[[], T], collective: Collective | None) -> T:
+        """Run `block`, which waits for `peers` and raises after `limit`, or when the `collective`'s group is cut.
 
         `what` completes "waits in ...".
         """
         self.check()
-        self._wait = wait = _Wait(time.monotonic(), what, peers, threading.get_ident(), cut)
+        self._wait = wait = _Wait(time.monotonic(), what, peers, threading.get_ident(), collective)
         try:
             return block()
         except ShardplanError:
@@ -106,7 +119,7 @@ class Watchdog:
     def _fail(self, wait: _Wait, error: Exception) -> NoReturn:
         waited, place = time.monotonic() - wait.since, wait.describe()
         late = waited >= 0.95 * self.limit.total_seconds()
-        notice = self.board.notice() if self.board else None
+        notice = self.board.notice(None, BEAT if late else _PATIENCE) if self.board else None
         if notice and not (late or notice.has_left or self._owner.cause):
             self._owner.stop_for(notice.cause)
             raise notice.cause.error(f"Rank {self._rank} learned of it in {place}.") from None
@@ -135,31 +148,27 @@ class Watchdog:
         return others if silent is None else [rank for rank in silent if late or rank in others] or silent
 
     def _watch(self, closed: threading.Event) -> None:
-        warned = doomed = None
+        warned = None
         while not closed.wait(BEAT):
             wait, now = self._wait, time.monotonic()
             if wait is not None and now - wait.since < BEAT:
                 wait = None
             if self.failure or not (wait or self._owner.cause):
                 continue
-            awaited = tuple(wait.peers) if wait and wait.cut else ()
-            has_stopped = self._beat_and_look(awaited)
-            if wait is None:
-                continue
-            # A rank may have sent its part before it stopped, so that gets one more beat to arrive.
-            if has_stopped and doomed == (wait.since, tuple(wait.peers)) and wait.cut and self._wait is wait:
-                wait.cut()
-            doomed = (wait.since, awaited) if has_stopped else None
-            if wait.since != warned and now - wait.since > _WARN_AT * self.timeout:
+            self._beat(wait)
+            if wait and wait.since != warned and now - wait.since > _WARN_AT * self.timeout:
                 warned = wait.since
                 threading.Thread(target=self._warn, args=(wait,), daemon=True).start()
 
-    def _beat_and_look(self, ranks: Collection[int]) -> bool:
-        """Whether one of `ranks` has left a notice."""
+    def _beat(self, wait: _Wait | None) -> None:
+        """Give a sign of life, and end a wait for a rank that has stopped short of it."""
         if (board := self.board) is None:
-            return False
+            return
         board.beat()
-        return bool(ranks) and board.notice(ranks) is not None
+        if wait and wait.collective and (notice := board.notice(tuple(wait.peers), BEAT * 2)):
+            group, number = wait.collective
+            if notice.started.get(group.name, 0) < number and self._wait is wait:
+                group.cut()
 
     def _warn(self, wait: _Wait) -> None:
         absent = self._absent(wait.peers, late=True)

@@ -114,7 +114,7 @@ def _is_task_of_srun() -> bool:
 
 def _number(names: tuple[str, ...]) -> int | None:
     for name in names:
-        if text := os.environ.get(name):
+        if (text := os.environ.get(name, "")) not in ("", "-1"):  # Scripts write -1 for "none".
             if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text):
                 raise ShardplanError(f"The variable {name} must be a whole number, 0 or more, not {text!r}.")
             return int(text)
