@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from typer.testing import CliRunner
 
 import shardplan as sp
 from shardplan.cli.commands import app
+from shardplan.comm.transfers import Transfer
+from shardplan.layout.routes import route
 
 HOSTILE = """<img src=x onerror="document.title='run'">[bold]&lt;""".replace(".", "_")
 ESCAPES, AS_TEXT = "\x1b[2J\x9b\u202e\r", r"\x1b[2J\x9b\u202e\r"
@@ -110,6 +113,13 @@ def test_escapes_in_names_and_files_are_shown_as_text(tmp_path):
     with pytest.raises(sp.ShardplanError) as caught:
         shardplan("report", tmp_path / ESCAPES)
     assert f"{AS_TEXT}: No such file" in str(caught.value)
+
+
+def test_a_transfer_keeps_nothing_for_each_rank_until_it_runs():
+    mesh, shape = sp.Mesh(1_000_000), (2_000_000, 4)
+    (step,) = route(shape, 4, (sp.S(0),), (sp.B,), mesh).steps
+    transfer = Transfer(step, shape, mesh, (0,))
+    assert transfer.is_even_and_outermost() and len(pickle.dumps(transfer)) < 10_000
 
 
 @pytest.mark.parametrize("mesh", ["1000000", "2x2x2x2x2x2"])

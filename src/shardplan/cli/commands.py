@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import io
 import json
 import re
 import sys
@@ -154,6 +155,8 @@ def _machine(text: str) -> Machine:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may have no "×".
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="shardplan")
     except ShardplanError as error:

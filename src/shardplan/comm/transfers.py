@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -57,11 +57,21 @@ class Transfer:
         self.sums = old is P
         self._joined = grid.cell_of[old] if isinstance(old, S) else None
         self._parted = grid.cell_of[new] if isinstance(new, S) else None
-        n = mesh.shape[step.axis]
-        self._places = [] if self._joined is None else [balanced(self._after[self._joined], n, i) for i in range(n)]
-        self._parts = [] if self._parted is None else [balanced(self._before[self._parted], n, i) for i in range(n)]
+        self._members = mesh.shape[step.axis]
         self.group_numel = math.prod(local_shape(shape, (*source[: step.axis], B, *source[step.axis + 1 :]), mesh))
         """Entries that the largest group holds together. All ranks get the same figure."""
+
+    @cached_property
+    def _places(self) -> list[Range]:
+        """Like `_parts`, made when first used: the planner makes transfers too, for any number of ranks."""
+        return self._ranges(self._after, self._joined)
+
+    @cached_property
+    def _parts(self) -> list[Range]:
+        return self._ranges(self._before, self._parted)
+
+    def _ranges(self, cells: Shape, cell: int | None) -> list[Range]:
+        return [] if cell is None else [balanced(cells[cell], self._members, i) for i in range(self._members)]
 
     def box(self, shard: Tensor) -> Tensor:
         return (shard.permute(self._order) if self._order else shard).reshape(self._before)
@@ -83,8 +93,9 @@ class Transfer:
 
     def is_even_and_outermost(self) -> bool:
         """Whether the members' parts are equal, and lie one after another in memory."""
-        cell, parts = (self._parted, self._parts) if self._joined is None else (self._joined, self._places)
-        return math.prod(self._before[:cell]) == 1 and parts[0].size == parts[-1].size
+        cell, cells = (self._parted, self._before) if self._joined is None else (self._joined, self._after)
+        assert cell is not None
+        return math.prod(self._before[:cell]) == 1 and cells[cell] % self._members == 0
 
     def run_locally(self, shard: Tensor) -> Tensor:
         """A slice or a pad."""
