@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -15,8 +16,11 @@ from typer.testing import CliRunner
 
 import shardplan as sp
 from shardplan.cli.commands import app
+from shardplan.comm.transfers import Transfer
+from shardplan.layout.routes import route
 
 HOSTILE = """<img src=x onerror="document.title='run'">[bold]&lt;""".replace(".", "_")
+ESCAPES, AS_TEXT = "\x1b[2J\x9b\u202e\r", r"\x1b[2J\x9b\u202e\r"
 
 
 def shardplan(*arguments):
@@ -27,6 +31,16 @@ def named_oddly():
     model = nn.Sequential()
     model.add_module(HOSTILE, nn.Linear(2048, 2048))
     return model, torch.ones(8, 2048)
+
+
+def many_ids():
+    return nn.Embedding(8, 8), torch.zeros(1_000_000, 1000, dtype=torch.int64)
+
+
+def with_escapes():
+    model = nn.Sequential()
+    model.add_module(ESCAPES, nn.Linear(8, 8))
+    return model, torch.ones(8, 8)
 
 
 def test_help_does_not_import_torch_and_an_error_is_one_line():
@@ -67,6 +81,9 @@ def test_a_factory_on_a_calibrated_machine(tmp_path):
     ("arguments", "message"),
     [
         (["x", "--mesh=two"], "such as 4 or 8x8"),
+        (["x", "--mesh=" + "9" * 5000], "such as 4 or 8x8"),
+        (["x", "--memory-limit=1e99"], r"memory_limit is '1e99', but the most is 2\^60 bytes"),
+        (["test_cli:many_ids"], "has 1,000,000,000 ids.*smaller --batch-size"),
         (["x", "--machine=v100"], "Unknown preset"),
         (["x", "--pin=embed"], "not a layout"),
         (["x", "--dtype=int4"], "Unknown dtype"),
@@ -84,6 +101,32 @@ def test_bad_input_is_explained(tmp_path, arguments, message):
         arguments = [tmp_path / "config.json"]
     with pytest.raises(sp.ShardplanError, match=message):
         shardplan("plan", *arguments)
+
+
+def test_escapes_in_names_and_files_are_shown_as_text(tmp_path):
+    path = tmp_path / "plan.json"
+    assert f"{AS_TEXT}.weight" in shardplan("plan", "test_cli:with_escapes", "--machine=a100", "--out", path)
+    data = json.loads(path.read_text()) | {"strategy": ESCAPES, "optimizer": ESCAPES, "regathered": [ESCAPES]}
+    path.write_text(json.dumps(data))
+    for text in (shardplan("report", path), str(sp.Plan.load(path))):
+        assert text.count(AS_TEXT) == 5 and text.replace("\n", "").isprintable()
+    with pytest.raises(sp.ShardplanError) as caught:
+        shardplan("report", tmp_path / ESCAPES)
+    assert f"{AS_TEXT}: No such file" in str(caught.value)
+
+
+def test_a_transfer_keeps_nothing_for_each_rank_until_it_runs():
+    mesh, shape = sp.Mesh(1_000_000), (2_000_000, 4)
+    (step,) = route(shape, 4, (sp.S(0),), (sp.B,), mesh).steps
+    transfer = Transfer(step, shape, mesh, (0,))
+    assert transfer.is_even_and_outermost() and len(pickle.dumps(transfer)) < 10_000
+
+
+@pytest.mark.parametrize("mesh", ["1000000", "2x2x2x2x2x2"])
+def test_the_largest_meshes_are_planned(mesh):
+    data = json.loads(shardplan("plan", "test_cli:named_oddly", "--machine=a100", "--mesh", mesh, "--json"))
+    assert data["mesh"] == list(map(int, mesh.split("x")))
+    assert data["step_time"] <= 1.01 * min(seconds for seconds, _ in data["comparison"].values())
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -1,17 +1,18 @@
 """The commands and their options."""
 
+import io
 import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from shardplan.api.machines import Machine
 from shardplan.api.plans import Plan
 from shardplan.cli.display import console, show_machine, show_plan
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, printable
 from shardplan.ir.machine_file import machine_to_json
 from shardplan.ir.plan_file import plan_to_json
 from shardplan.layout.mesh import Mesh
@@ -23,6 +24,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+_MOST_IDS = 1 << 25
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Html = Annotated[Path | None, typer.Option(help="Write the plan as one offline web page.")]
@@ -68,6 +71,7 @@ def plan(
         from shardplan.cli.models import build
 
         module, example = build(model, batch_size, length, dtype, shape.size)
+        _check_size(example)
         status.update("capturing and planning")
         found = planning.plan(module, example, mesh=shape, **vars(config))
         status.update("planning the fixed strategies")
@@ -115,7 +119,7 @@ def export(
     """Write a checkpoint's model as ordinary safetensors, one tensor at a time."""
     from shardplan.checkpoint import whole
 
-    console().print(f"Wrote {whole.export(checkpoint, out, name)}", markup=False, soft_wrap=True)
+    console().print(printable(f"Wrote {whole.export(checkpoint, out, name)}"), markup=False, soft_wrap=True)
 
 
 def _report(found: Plan, html: Path | None, as_json: bool) -> None:
@@ -127,10 +131,22 @@ def _report(found: Plan, html: Path | None, as_json: bool) -> None:
         show_plan(found)
 
 
+def _check_size(example: Any) -> None:
+    """A forward may look at ids and masks, and those are then computed, even for an example on the meta device."""
+    from shardplan.capture.invocation import tensors_among
+
+    for x in tensors_among(example):
+        if not x.is_floating_point() and x.numel() > _MOST_IDS:
+            raise ShardplanError(
+                f"The example has {x.numel():,} ids, in the shape {tuple(x.shape)}, and the limit is {_MOST_IDS:,}. "
+                "Pass a smaller --batch-size, which is one row a rank by default, or a smaller --length."
+            )
+
+
 def _mesh(text: str) -> Mesh:
     sizes = re.split(r"\s*[x×,*]\s*", text.strip("()[] ,").lower())
-    if not all(size.isdecimal() for size in sizes):
-        raise ShardplanError(f"--mesh {text} is not a mesh. Write the ranks on each axis, such as 4 or 8x8.")
+    if not all(size.isdecimal() and len(size) < 100 for size in sizes):
+        raise ShardplanError(f"--mesh {text[:100]} is not a mesh. Write the ranks on each axis, such as 4 or 8x8.")
     return Mesh(list(map(int, sizes)))
 
 
@@ -139,6 +155,8 @@ def _machine(text: str) -> Machine:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may have no "×".
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="shardplan")
     except ShardplanError as error:
