@@ -93,7 +93,6 @@ class Search:
         )
         self._conversion = cache(pricing.conversion)
         self._start: list[Signature] | None = None
-        self._later_prices = itertools.count(1)
 
     def run(self, byte_price: float, price_transients: bool = False) -> Answer:
         """`byte_price` is what a byte that is held at the end of the forward counts as, in seconds.
@@ -118,7 +117,7 @@ class Search:
                 alike = [list(dict.fromkeys([*each, now])) for each, now in zip(alike, self._start, strict=True)]
             best, cost, gap = cheapest(alike)
             unchanged = 0
-            for axis in self._turns(axes):
+            for axis in axes * (_ROUNDS if len(axes) <= MOST_SEARCHED_AXES else 1):
                 candidates = [
                     site.bound.signatures(on([axis], [*o, now.choices[axis]], now.choices), mesh)
                     for (site, o), now in zip(pairs, best, strict=True)
@@ -130,12 +129,6 @@ class Search:
                     break
             self._start = best
         return Answer([best[number] for number in self._class_of], gap, not jointly)
-
-    def _turns(self, axes: list[int]) -> list[int]:
-        """Of many axes, each gets one turn at the first price, and only the next in line at each later one."""
-        if len(axes) <= MOST_SEARCHED_AXES:
-            return axes * _ROUNDS
-        return axes if self._start is None else [axes[-next(self._later_prices) % len(axes)]]
 
     def _held(self, site: Site, signature: Signature) -> int:
         """The bytes that a site gives and that are still there at the end of the forward."""
