@@ -96,6 +96,18 @@ def test_a_loop_that_skips_bad_batches_trains_as_one_process_does(ranks, size, l
             assert own == culprit or (f"Rank {culprit} raised IndexError" in error and __file__ in error)
 
 
+def skip_bad_local_batches():
+    data = list(batches("labels"))
+    own = [(ids.chunk(2)[rank()], labels.chunk(2)[rank()]) for ids, labels in data]
+    parallel, plain = pair(Classifier(), own[0][0], strategy="data", inputs="local")
+    assert len(train(parallel, "in the script", own)) == len(train(plain, "in the script", data)) == 2
+    assert_same_state(parallel, plain)
+
+
+def test_an_error_in_a_loss_on_a_ranks_own_rows_reaches_all(ranks):
+    ranks(2).run(skip_bad_local_batches, timeout=60)
+
+
 def test_ranks_on_other_machines_are_reached_too(new_ranks):
     def without_sockets():
         with mock.patch.object(unix_sockets, "_MOST_MEMBERS", 0):

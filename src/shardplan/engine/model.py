@@ -151,8 +151,12 @@ class ParallelModel:
             if why is None:
                 return self._record(call, function, args, kwargs)
             self.observers.note_op_by_op(lambda: f"{why}{where_running(sys._getframe())}")
-            with checking_offsets(args, kwargs):
-                returned = function(*args, **kwargs)
+            try:
+                with checking_offsets(args, kwargs):
+                    returned = function(*args, **kwargs)
+            except Exception as error:  # The others may wait in any op.
+                self.job.report(error)
+                raise
             if modes.is_transforming():
                 return returned
             _make_state_plain(module, lambda x, is_buffer: is_buffer and module.training)

@@ -52,7 +52,14 @@ class OwnRows(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
-            return _call(default_job(), function, tuple(args), kwargs or {}, sys._getframe(1))
+            job = default_job()
+            try:
+                return _call(job, function, tuple(args), kwargs or {}, sys._getframe(1))
+            except Exception as error:
+                # A loss, and not a metric, which one rank may compute alone.
+                if torch.is_grad_enabled() and getattr(function, "__module__", None) == "torch.nn.functional":
+                    job.report(error)
+                raise
 
 
 class _Alias(torch.autograd.Function):
