@@ -1,4 +1,4 @@
-"""Whether `weights=` gives the model that `from_pretrained` gives, on 2 ranks, and in how much memory.
+"""Whether `weights=` gives the model that `from_pretrained` gives, and in how much memory.
 
 `types` saves each of transformers' model types at a tiny size, and loads it into a meta model under "zero". Every
 tensor must be `from_pretrained`'s, with the same ties. Then `save_pretrained` must write the files that transformers
@@ -138,12 +138,12 @@ def check_each(model_types: list[str], folder: str) -> Iterator[tuple[str, str]]
         yield check(model_type, Path(folder, model_type))
 
 
-def sweep(model_types: list[str]) -> Iterator[tuple[str, str, str]]:
+def sweep(model_types: list[str], size: int) -> Iterator[tuple[str, str, str]]:
     """Each type, its verdict and the reason. The ranks start afresh if one is stuck."""
     remaining = list(model_types)
     while remaining:
         with tempfile.TemporaryDirectory() as folder:
-            ranks = Contender(RANKS, check_each, remaining, folder)
+            ranks = Contender(size, check_each, remaining, folder)
             try:
                 while remaining:
                     outcomes = list(ranks.arrivals(60))
@@ -157,7 +157,7 @@ def run_types(options: argparse.Namespace) -> bool:
     os.environ["HF_HUB_OFFLINE"] = "1"  # Some default configs name a backbone on the hub.
     names = [name for name in options.only or sorted(TYPES) if TYPES[name].group in options.group]
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for name, verdict, reason in sweep(names[options.slice[0] :: options.slice[1]]):
+    for name, verdict, reason in sweep(names[options.slice[0] :: options.slice[1]], options.ranks):
         for group in (TYPES[name].group, "all"):
             counts[group][verdict] += 1
         last = reason.strip().rpartition("\n")[2][:200]
@@ -214,7 +214,7 @@ def run_pretrained(options: argparse.Namespace) -> bool:
     is_right = True
     for name in options.names:
         with tempfile.TemporaryDirectory() as folder:
-            ranks = Contender(RANKS, load_pretrained, name, None if options.load_only else folder, fresh=True)
+            ranks = Contender(options.ranks, load_pretrained, name, None if options.load_only else folder, fresh=True)
             results = ranks.advance()
             ranks.close()
         worst = {key: max(each[key] for each in results) for key in results[0]}
@@ -230,6 +230,7 @@ def run_pretrained(options: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=int, default=RANKS)
     commands = parser.add_subparsers(required=True)
     types = commands.add_parser("types")
     types.add_argument("--only", nargs="+", choices=sorted(TYPES), metavar="TYPE", help="model types, such as gemma3")
@@ -242,7 +243,7 @@ def main() -> None:
     pretrained.add_argument("--load-only", action="store_true", help="write nothing to disk")
     pretrained.set_defaults(run=run_pretrained)
     options = parser.parse_args()
-    print(f"{RANKS} ranks on {hardware()}, transformers {transformers.__version__}")
+    print(f"{options.ranks} rank(s) on {hardware()}, transformers {transformers.__version__}")
     sys.exit(not options.run(options))
 
 

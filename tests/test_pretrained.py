@@ -97,7 +97,8 @@ def through_export(kind, folder, batch):
     sp.save(folder / "run", model=sp.parallelize(copy.deepcopy(plain), batch, **SETTINGS))
     export(folder / "run", out := folder / f"out-{rank()}")
     assert_same_model(sp.parallelize(on_meta(kind, folder), batch, weights=out, **SETTINGS), plain)
-    assert_same_model(kind.from_pretrained(out, config=plain.config), plain)
+    plain.config.save_pretrained(out)
+    assert_same_model(kind.from_pretrained(out), plain)
 
 
 def test_an_exported_checkpoint_loads(ranks, tmp_path):
