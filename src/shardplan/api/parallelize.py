@@ -254,7 +254,7 @@ def _check_plan(job: Job, model: nn.Module, mesh: Mesh | None, plan: Plan, confi
         raise ShardplanError(f"plan must be a Plan or the path of one, not {type(plan).__name__}.")
     if mesh not in (None, plan.mesh) or plan.mesh.size != job.size:
         here = f"mesh={mesh} was given" if mesh else f"this job has {job.size} rank(s)"
-        raise ShardplanError(f"The plan is for {plan.mesh}, but {here}. Plan again for this mesh.")
+        raise ShardplanError(f"The plan is for {plan.mesh}, but {here}. Leave out plan= to search again for this mesh.")
     shapes = planning.shapes_of(model)
     for name in {**shapes, **plan.shapes}:
         if shapes.get(name) != plan.shapes.get(name):

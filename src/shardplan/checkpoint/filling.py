@@ -22,8 +22,7 @@ from shardplan.checks import check_names
 from shardplan.comm.job import Job
 from shardplan.eager.creation import allocate
 from shardplan.eager.global_tensor import GlobalTensor, gradient_layout
-from shardplan.errors import ShardplanError, first_few
-from shardplan.ir.files import printable
+from shardplan.errors import ShardplanError, first_few, printable
 from shardplan.layout.sbp import Layout, replicated
 from shardplan.layout.strides import memory_order
 

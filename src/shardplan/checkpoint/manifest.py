@@ -18,7 +18,7 @@ from shardplan.checkpoint import file_system, schema, tensor_file
 from shardplan.checkpoint.pieces import Piece, read_pieces, runs_of, shape_of
 from shardplan.eager.aliasing import written
 from shardplan.eager.global_tensor import GlobalTensor
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, printable
 from shardplan.ir import files
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.rule import TensorSpec
@@ -34,7 +34,7 @@ class Unreadable(ShardplanError):
     """A data file is not as its manifest says. That is no damage if a later save has deleted it."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(files.printable(message))
+        super().__init__(printable(message))
 
 
 def term_of(layout: Layout, mesh: Mesh, rank: int) -> tuple[int, ...]:

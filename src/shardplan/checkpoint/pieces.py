@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from shardplan.checkpoint.tensor_file import bytes_of, opened
-from shardplan.errors import ShardplanError
-from shardplan.ir.files import printable
+from shardplan.errors import ShardplanError, printable
 from shardplan.layout.mesh import Coordinate, Mesh
 from shardplan.layout.sbp import Layout
 from shardplan.layout.shards import Range, Shape, grid_of

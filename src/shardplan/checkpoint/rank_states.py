@@ -10,8 +10,7 @@ from torch import nn
 from shardplan.checkpoint import tree
 from shardplan.checkpoint.manifest import Checkpoint
 from shardplan.checkpoint.objects import broadcast_buffers, unwrapped
-from shardplan.errors import ShardplanError
-from shardplan.ir.files import printable
+from shardplan.errors import ShardplanError, printable
 from shardplan.layout.sbp import P
 
 

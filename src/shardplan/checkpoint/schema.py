@@ -14,7 +14,7 @@ import msgspec
 from shardplan.checkpoint import tensor_file, tree
 from shardplan.checkpoint.objects import GENERATORS
 from shardplan.checks import Count
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, printable
 from shardplan.ir import files
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.rule import TensorSpec
@@ -119,7 +119,7 @@ def manifest_bytes(fields: Mapping[str, Any]) -> bytes:
 
 
 def _malformed(what: object) -> ShardplanError:
-    return ShardplanError(files.printable(f"The manifest is not as Shardplan writes it ({what}). {DAMAGED}"))
+    return ShardplanError(printable(f"The manifest is not as Shardplan writes it ({what}). {DAMAGED}"))
 
 
 def parse(data: Mapping[str, Any]) -> Manifest:

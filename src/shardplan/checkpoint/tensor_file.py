@@ -17,8 +17,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from shardplan.errors import ShardplanError
-from shardplan.ir.files import printable
+from shardplan.errors import ShardplanError, printable
 from shardplan.layout.rule import TensorSpec
 
 CHUNK_BYTES = 1 << 22

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
@@ -108,18 +106,10 @@ def export(path: files.PathLike, out: files.PathLike, name: str | None = None) -
     checkpoint.verify()
     target = folder_at(out)
     target = target / "model.safetensors" if target.is_dir() or target.suffix != ".safetensors" else target
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(target) as draft:
         tensor_file.write(
             draft,
             specs,
             lambda key: checkpoint.read(stored[key], torch.empty(specs[key].shape, dtype=specs[key].dtype), None),
         )
-        draft.replace(target)
-    except OSError as error:
-        raise ShardplanError(f"Can't write {target}: {error.strerror}. Choose another path.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
     return target

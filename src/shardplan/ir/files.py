@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, printable
 from shardplan.units import size_text
 
 PathLike = str | os.PathLike[str]
@@ -21,11 +21,6 @@ MANIFEST = "manifest.json"
 MOST_BYTES = 1 << 26
 _NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
 """What file systems answer that have no way to sync a file of that kind, as CIFS has none for a folder."""
-
-
-def printable(text: str) -> str:
-    """With escapes in place of the characters that a terminal would obey."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
