@@ -217,6 +217,21 @@ def test_a_head_that_the_model_lacks_is_left_out(ranks, tmp_path):
     ranks(2).run(without_the_head, tmp_path, batch)
 
 
+def without_a_mask_token(kind, folder, batch):
+    model = on_meta(kind, folder, mask_time_prob=0.1).eval()
+    token = model.wav2vec2.masked_spec_embed
+    token.data.fill_(-1)
+    with warns_on_the_first_rank("lacks wav2vec2.masked_spec_embed, so"):
+        sp.parallelize(model, batch, weights=folder, **SETTINGS)
+    assert 0 < sp.gather(token).min() < sp.gather(token).max() < 1
+    assert_near(model(batch).logits, kind.from_pretrained(folder)(batch).logits)
+
+
+def test_a_missing_parameter_that_was_built_on_the_cpu_is_initialised(ranks, tmp_path):
+    kind, batch = saved(lambda: (tiny_model("wav2vec2"), torch.randn(2, 800)), tmp_path)
+    ranks(2).run(without_a_mask_token, kind, tmp_path, batch)
+
+
 def in_half_precision(kind, folder, batch):
     plain = kind.from_pretrained(folder, dtype=torch.float16)
     model = sp.parallelize(on_meta(kind, folder).half(), batch, weights=folder, **SETTINGS)

@@ -69,14 +69,14 @@ def check_model(model: nn.Module) -> None:
         )
 
 
-def device_of(model: nn.Module, stored: Collection[str] = ()) -> torch.device:
+def device_of(model: nn.Module, replaced: Collection[str] = ()) -> torch.device:
     """Where the model's tensors are, which must be one place.
 
-    `torch.Tensor(size)` ignores the meta device. That does no harm to the parameters that are `stored`.
+    `torch.Tensor(size)` ignores the meta device. That does no harm to the parameters that are to be `replaced`.
     """
     check_model(model)
     devices = {p.device for p in model.parameters()} or {b.device for b in model.buffers()}
-    if torch.device("meta") in devices and all(p.is_meta or name in stored for name, p in model.named_parameters()):
+    if torch.device("meta") in devices and all(p.is_meta or name in replaced for name, p in model.named_parameters()):
         return torch.device("meta")
     if len(devices) > 1:
         raise ShardplanError(

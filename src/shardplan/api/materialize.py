@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from shardplan.api.held import held_data, tensor_at, tensor_names
 from shardplan.api.initialisation import initialise
 from shardplan.api.sharding import replace_parameter, restore_parameter
 from shardplan.api.shared_memory import model_aliases
+from shardplan.api.weights import Weights
 from shardplan.checkpoint.pieces import runs_of
-from shardplan.checkpoint.sources import Source
 from shardplan.comm import rng
 from shardplan.comm.agreement import failing_together
 from shardplan.comm.job import JobMesh
@@ -33,10 +32,11 @@ def materialize(
     plan: PlanSpec,
     job_mesh: JobMesh,
     device: torch.device,
-    sources: Mapping[str, Source],
+    weights: Weights,
 ) -> None:
-    """Give this rank its shard of each tensor that is on the meta device or in `sources`; or else change nothing."""
-    blank = [name for name in tensor_names(model) if name in sources or tensor_at(model, name).is_meta]
+    """Give this rank its shard of each meta tensor and of each that `weights` replace; or else change nothing."""
+    sources = weights.sources
+    blank = [name for name in tensor_names(model) if name in weights.replaced or tensor_at(model, name).is_meta]
     shared = model_aliases(model)
     held: dict[str, Any] = held_data(model)
     # A memory gets its values once, under the name of the first parameter that lies on it.

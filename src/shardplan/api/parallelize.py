@@ -143,7 +143,7 @@ def _checked_request(
         check_inputs(inputs, padding)
         tied = tensor_names(model)
         stored = Weights({}, {}) if weights is None else find_weights(model, weights, job.rank == 0, undo)
-        device = _device(device_of(model, stored.sources), wanted_device)
+        device = _device(device_of(model, stored.replaced), wanted_device)
         if given is not None:
             given = _with_untied(given, model, tied) if isinstance(given, Plan) else given
             _check_plan(job, model, mesh, given, config)
@@ -202,7 +202,7 @@ def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> N
     if target.returns_memory:
         compile_products()
         return_freed_memory()
-    materialize(model, plan, target.job_mesh, request.device, request.weights.sources)
+    materialize(model, plan, target.job_mesh, request.device, request.weights)
     shard_model(model, plan, target.job_mesh, request.device)
     if request.device.type == "cpu":
         return_freed_memory()

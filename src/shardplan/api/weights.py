@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,8 @@ class Weights(NamedTuple):
     """By the first name of each tensor."""
     extra_state: Mapping[str, Source]
     """For keys of the state dict that are neither parameters nor buffers."""
+    replaced: Collection[str] = ()
+    """The tensors whose present values don't count: those with a source, and all else of a meta model."""
     transforms: Any = None
     """What transformers did to the files' tensors, if the model is one of its."""
     generation_config: Any = None
@@ -72,9 +74,12 @@ def find_weights(model: nn.Module, weights: PathLike, warn: bool, undo: ExitStac
     if adapter is not None:
         by_id |= _adapter_sources(model, adapter)
     ids = {name: id(tensor_at(model, name)) for name in tensor_names(model)}
+    is_meta = is_converted and any(p.is_meta for p in target.parameters())
+    replaced = by_id.keys() | {id(p) for p in target.parameters() if is_meta}
     return Weights(
         {name: by_id[each] for name, each in ids.items() if each in by_id},
         {name: source for name, source in found.sources.items() if name not in held},
+        {name for name, each in ids.items() if each in replaced},
         found.transforms if is_converted else None,
         loading.generation_config(base, path),
     )
