@@ -208,8 +208,8 @@ LLAMA = {"model_type": "llama", "num_hidden_layers": 1}
 @pytest.mark.parametrize(
     ("fields", "sizes", "message"),
     [
-        (LLAMA, {"length": 10**9}, "2 rows of 1,000,000,000 is over the limit"),
-        (LLAMA, {"ranks": 10**6}, "1,000,000 rows of 512 is over the limit"),
+        (LLAMA, {"length": 10**9}, "2, 1000000000. is over the limit"),
+        (LLAMA, {"ranks": 10**6}, "1000000, 512. is over the limit"),
         ({"model_type": "t5", "num_decoder_layers": 10**6}, {}, "num_decoder_layers is 1000000, and the limit"),
         ({"model_type": "bart", "encoder_layers": 10**6}, {}, "encoder_layers is 1000000, and the limit"),
         ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**9}}, {}, "text_config.num_hidden_layers"),

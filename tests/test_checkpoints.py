@@ -332,6 +332,14 @@ def test_ordinary_files_hold_the_whole_model(ranks, tmp_path):
     assert sum(name.startswith("model/") for name in stored) == len(state) - 1  # The tied weight, once.
 
 
+def test_two_tensors_are_not_loaded_into_a_tied_one(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    sp.save(tmp_path / "run", model=model)
+    model[1].weight = model[0].weight
+    with pytest.raises(sp.ShardplanError, match=r"0\.weight and 1\.weight are tied here"):
+        sp.load(tmp_path / "run", model=model)
+
+
 def open_version_1():
     expected = safetensors.torch.load_file(STORED / "checkpoint-1.safetensors")
     run = Run(

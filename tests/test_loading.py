@@ -158,6 +158,13 @@ class ZeroedThroughData(Block):
         self.layer.weight.data.zero_()
 
 
+class Replaced(Block):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3, bias=False)
+        self.layer.weight = nn.Parameter(torch.zeros(3, 4))
+
+
 class ZeroedAfterApply(Block):
     def __init__(self):
         super().__init__()
@@ -214,6 +221,12 @@ def initialise_as_init_does():
         for _ in range(2):
             with pytest.raises(sp.ShardplanError, match=r"wrote (to 0.layer.weight|with zero_) is lost.*reset_param"):
                 sp.parallelize(model, x, **SETTINGS)
+    with torch.device("meta"):
+        by_script = Block()
+        by_script.layer.weight = nn.Parameter(torch.zeros(3, 4))
+        for model in (Replaced(), by_script):
+            with pytest.raises(sp.ShardplanError, match=r"assigned to layer\.weight are lost"):
+                sp.parallelize(model, torch.ones(2, 4, device="cpu"), **SETTINGS)
     for kind in (ZeroedByApply, ZeroedByReset, ZeroedByInitWeights, ResetTwice):
         with torch.device("meta"):
             model = nn.Sequential(kind())

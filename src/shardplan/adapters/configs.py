@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from shardplan.adapters.hub import CONFIG
 from shardplan.errors import ShardplanError
 from shardplan.ir import files
 
-_MOST_TOKENS = 1 << 27
+_MOST_IDS = 1 << 25
 _MOST_TOKENS_WITHOUT_MASK = 1 << 20
 """A model that gets no mask looks for packed rows among the positions, for which all of them must be computed."""
 _ONE_LABEL_A_ROW = ("SequenceClassification", "ImageClassification")
@@ -82,13 +83,13 @@ def _model_class(config: Any) -> Any:
 def _example(model: Any, rows: int, length: int | None) -> dict[str, Tensor]:
     config, task = model.config, type(model).__name__
     if model.main_input_name == "pixel_values":
-        _check_size(rows, 1)
+        check_ids((rows,))
         side = getattr(config, "image_size", 224)
         sides = (side, side) if isinstance(side, int) else side
         example = {"pixel_values": torch.empty(rows, getattr(config, "num_channels", 3), *sides, dtype=model.dtype)}
     elif model.main_input_name == "input_ids":
         length = length or min(512, getattr(config, "max_position_embeddings", None) or 512)
-        _check_size(rows, length)
+        check_ids((rows, length))
         example = {"input_ids": torch.empty(rows, length, dtype=torch.int64)}
         takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
         if takes_mask and rows * length > _MOST_TOKENS_WITHOUT_MASK:
@@ -102,10 +103,10 @@ def _example(model: Any, rows: int, length: int | None) -> dict[str, Tensor]:
     return example
 
 
-def _check_size(rows: int, length: int) -> None:
-    """The masks that a forward looks at are computed."""
-    if rows * length > _MOST_TOKENS:
+def check_ids(shape: tuple[int, ...]) -> None:
+    """A forward may look at ids and masks, and those are then computed, even for an example on the meta device."""
+    if math.prod(shape) > _MOST_IDS:
         raise ShardplanError(
-            f"A batch of {rows:,} rows of {length:,} is over the limit of {_MOST_TOKENS:,} tokens. Lower --length or "
-            "--batch-size, which is one row a rank by default."
+            f"A batch of the shape {shape} is over the limit of {_MOST_IDS:,} tokens. Lower --length or --batch-size, "
+            "which is one row a rank by default."
         )

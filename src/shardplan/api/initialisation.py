@@ -56,6 +56,7 @@ def initialise(model: nn.Module, writes: Mapping[str, int]) -> None:
             f"lost. Make those writes {_FIX}, or pass weights=."
         )
     _check_no_uncounted_writes(model, ours)
+    _check_none_replaced(model, {name: writes[name] for name in ours})
 
 
 class _Tensors:
@@ -133,12 +134,31 @@ def _call_init_weights(module: nn.Module, inside: Iterable[nn.Module]) -> None:
         _call(module, "_init_weights", times=1)
 
 
+def _check_none_replaced(model: nn.Module, writes: Mapping[str, int]) -> None:
+    """One of torch's layers writes to each parameter that it makes. A copy of a layer has no count of that at all."""
+    written = {name.rpartition(".")[0] for name, count in writes.items() if count}
+    for name in (name for name, count in writes.items() if not count):
+        path, _, leaf = name.rpartition(".")
+        layer, *owners = (model.get_submodule(each) for each in dict.fromkeys((*modules_around(name), "")))
+        if not type(layer).__module__.startswith("torch.nn.") or any(map(_has_convention, owners)):
+            continue
+        if path in written or any({"Parameter", leaf} <= set(each) for m in owners for each in _names_in_init(m)):
+            raise ShardplanError(
+                f"The model is on the meta device, so the values of the Parameter that was assigned to {name} are "
+                f"lost. Write them {_FIX}, or pass weights=."
+            )
+
+
+def _has_convention(module: nn.Module) -> bool:
+    return any(hasattr(type(module), convention) for convention in _CONVENTIONS)
+
+
 def _check_no_uncounted_writes(model: nn.Module, parameters: Collection[str]) -> None:
     """Writes through `.data` are not counted, and some functions of `nn.init` skip a meta tensor."""
     modules = _children_first(model, parameters)
     for name, module in modules.items():
         owners = (modules[each] for each in (name, *modules_around(name), ""))
-        if any(hasattr(type(owner), convention) for owner in owners for convention in _CONVENTIONS):
+        if any(map(_has_convention, owners)):
             continue
         for names in _names_in_init(module):
             writers = [each for each in names if each.endswith("_") and not each.startswith(("_", "requires_grad"))]

@@ -48,6 +48,9 @@ def verify(model: nn.Module, example: Any, **settings: Any) -> Plan:
         modules.buffer_table(module).update(
             {k: x if x is None else x.clone() for k, x in modules.buffer_table(twin).items()}
         )
+    for name in dict(parallel.named_parameters()).keys() - dict(plain.named_parameters()).keys():
+        owner, _, leaf = name.rpartition(".")  # The weights have untied it.
+        setattr(plain.get_submodule(owner), leaf, copy.deepcopy(plain.get_parameter(name)))
     for own, given in zip(plain.parameters(), parallel.parameters(), strict=True):
         autograd.swap(own, nn.Parameter(gather(given.detach()), own.requires_grad))
     wholes = with_leaves(lambda _, x: _leaf(x, gather), arguments)

@@ -230,7 +230,13 @@ class Filler:
             if keys:
                 raise self._mismatch(name, f"{first_few(sorted(keys), 1)} can be found only {where}")
         held = {id(x) for x in (*model.parameters(), *model.buffers()) if not x.is_sparse}
-        targets = {id(x): (self._fitting(name, key, saved[key], x), x) for key, x in current.items() if id(x) in held}
+        targets: dict[int, tuple[str, Tensor]] = {}
+        for key, x in current.items():
+            if id(x) in held:
+                stored = self._fitting(name, key, saved[key], x)
+                if targets.setdefault(id(x), (stored, x))[0] != stored and x.numel():
+                    first = next(each for each, other in current.items() if other is x)
+                    raise self._mismatch(name, f"{first} and {key} are tied here, and are two tensors there")
         # Anything else is extra state, or what a hook has made. Only the model knows where that goes.
         others = {key: x for key, x in current.items() if id(x) not in held}
         state = {"dict": [[key, saved[key]] for key in others]}

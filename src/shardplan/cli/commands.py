@@ -25,8 +25,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_MOST_IDS = 1 << 25
-
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Html = Annotated[Path | None, typer.Option(help="Write the plan as one offline web page.")]
 Out = Annotated[Path | None, typer.Option("--out", "-o", help="Save the result as JSON.")]
@@ -132,15 +130,12 @@ def _report(found: Plan, html: Path | None, as_json: bool) -> None:
 
 
 def _check_size(example: Any) -> None:
-    """A forward may look at ids and masks, and those are then computed, even for an example on the meta device."""
+    from shardplan.adapters.configs import check_ids
     from shardplan.capture.invocation import tensors_among
 
     for x in tensors_among(example):
-        if not x.is_floating_point() and x.numel() > _MOST_IDS:
-            raise ShardplanError(
-                f"The example has {x.numel():,} ids, in the shape {tuple(x.shape)}, and the limit is {_MOST_IDS:,}. "
-                "Pass a smaller --batch-size, which is one row a rank by default, or a smaller --length."
-            )
+        if not x.is_floating_point():
+            check_ids(tuple(x.shape))
 
 
 def _mesh(text: str) -> Mesh:
