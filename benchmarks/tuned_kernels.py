@@ -82,6 +82,8 @@ def compress_by_torch(grad: torch.Tensor, u: torch.Tensor, v: torch.Tensor, k: i
 
 
 def compress_steps(options: argparse.Namespace) -> None:
+    if options.device != "cpu":  # A GPU takes torch's ops.
+        return
     print("\ncompress, 2^24 floats, sparsity 0.999; its bandwidth counts one of five passes")
     n = 1 << 24
     for label, density in (("dense", 1), ("99% zeros", 1e-2), ("99.99% zeros", 1e-4)):

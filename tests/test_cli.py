@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import shardplan as sp
 from shardplan.cli.commands import app
-from shardplan.comm.transfers import Transfer
+from shardplan.comm.transfer import Transfer
 from shardplan.layout.routes import route
 
 HOSTILE = """<img src=x onerror="document.title='run'">[bold]&lt;""".replace(".", "_")

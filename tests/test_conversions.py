@@ -15,7 +15,7 @@ import shardplan as sp
 from shardplan import B, Mesh, P, S
 from shardplan.comm.default_job import default_job
 from shardplan.comm.gloo import GlooGroup
-from shardplan.comm.nccl import BackendGroup
+from shardplan.comm.nccl import NativeGroup
 from shardplan.comm.unix_sockets import SameMachineGroup
 from shardplan.layout.routes import route
 from shardplan.layout.shards import refine
@@ -45,7 +45,7 @@ def taking(way, mesh):
     for axis in range(mesh.ndim):
         group = job.group(mesh, axis, torch.device("cpu"))
         assert isinstance(group, SameMachineGroup) == (group.size > 1 and sys.platform == "linux")
-        kind = {"sockets": None, "NCCL's calls": BackendGroup}.get(way, GlooGroup)
+        kind = {"sockets": None, "NCCL's calls": NativeGroup}.get(way, GlooGroup)
         groups[mesh, axis, "cpu"] = kind(group.ranks, job.rank, group.handle, group.watchdog) if kind else group
     with mock.patch.dict(job._groups, groups):
         yield
@@ -124,6 +124,23 @@ def count_bytes():
 
 def test_the_bytes_sent_are_the_bytes_priced(ranks):
     ranks(2).run(count_bytes)
+
+
+def share_numbers():
+    group, post, posted = default_job().everyone(), GlooGroup._post, []
+
+    def counting(group, outgoing, incoming, what):
+        posted.extend(outgoing)
+        return post(group, outgoing, incoming, what)
+
+    with mock.patch("shardplan.comm.gloo._FEW_MEMBERS", 1), mock.patch.object(GlooGroup, "_post", counting):
+        assert group.numbers([group.index, -1], "a test") == [[member, -1] for member in range(group.size)]
+    assert len(posted) == (group.size - 1).bit_length()
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+def test_many_ranks_share_numbers_in_few_messages(ranks, size):
+    ranks(size).run(share_numbers)
 
 
 def join_rows(counts):

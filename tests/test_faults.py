@@ -18,6 +18,8 @@ from support.compare import SLOW_CORES, assert_same_state, assert_same_step, pai
 from support.ranks import Ranks
 
 import shardplan as sp
+from shardplan.comm.agreement import failing_together
+from shardplan.comm.default_job import default_job
 
 JOB = Path(__file__).with_name("support") / "job.py"
 
@@ -202,8 +204,27 @@ def test_two_machines_under_torchrun(namespaces, tmp_path, fault, message):
         with open(tmp_path / name, "w") as log:
             command = ["ip", "netns", "exec", name, sys.executable, *torchrun, JOB, fault]
             environment = {**os.environ, "GLOO_SOCKET_IFNAME": "veth", "OMP_NUM_THREADS": "1"}
+            if fault == "raise":  # The host's name leads to no address here, so gloo would choose loopback.
+                del environment["GLOO_SOCKET_IFNAME"]
             launchers.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
     assert launchers[0].wait(180) != 0
     output = (tmp_path / namespaces[0]).read_text()
     assert "verified, with 1 rank a machine" in output
     assert re.search(message, output)
+
+
+def wait_for_a_slow_first_rank(stops):
+    job = default_job()
+    job.everyone()
+    job.network.timeout = 2
+    with failing_together(job, "planning", alone=True):
+        if job.rank == 0:
+            os.kill(os.getpid(), signal.SIGSTOP) if stops else time.sleep(4)
+    return True
+
+
+def test_work_that_the_first_rank_does_for_all_may_outlast_the_timeout(new_ranks):
+    pool = new_ranks(2)
+    assert pool.run(wait_for_a_slow_first_rank, False) == [True, True]
+    with pytest.raises(AssertionError, match="rank 0 did not come within timeout=2 s"):
+        pool.run(wait_for_a_slow_first_rank, True, only=[1], timeout=30)

@@ -1,15 +1,18 @@
 """The main job on CUDA. Each test uses every GPU at hand, on NCCL, and is skipped without one."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from support import models
-from support.compare import assert_same_state, assert_same_step, each_strategy, pair, rank, whole_mesh
+from support.compare import assert_near, assert_same_state, assert_same_step, each_strategy, pair, rank, whole_mesh
 from support.kernels import needs_gpu
 from support.shards import own_part
 
 import shardplan as sp
+from shardplan.executor import replay
+from shardplan.moe import experts
 
 pytestmark = needs_gpu
 
@@ -50,6 +53,55 @@ def attend_in_half_precision():
 
 def test_fused_attention_in_half_precision(gpus):
     gpus.run(attend_in_half_precision)
+
+
+def replay_a_compiled_step(strategy):
+    model, batch = models.llama()
+    ids = batch["input_ids"].to(own_gpu())
+    settings = {"strategy": strategy, "compile": True, "machine": sp.Machine.preset("h100")}
+    both = pair(model.to(own_gpu()), {"input_ids": ids, "labels": ids}, **settings)
+    with mock.patch.object(replay, "capture", wraps=replay.capture) as capture:
+        for step in range(6):
+            assert_same_step(*both, dict.fromkeys(["input_ids", "labels"], ids.roll(step, 1)))
+            for each in both:
+                torch.optim.SGD(each.parameters(), 0.1).step()
+    assert capture.call_count == 2
+
+
+@pytest.mark.parametrize("strategy", ["zero", "tensor"])
+def test_cuda_graphs_match_one_process(gpus, strategy):
+    gpus.run(replay_a_compiled_step, strategy)
+
+
+def test_experts_in_bfloat16_match_the_cpu():
+    torch.manual_seed(0)
+    x, ids, weights = torch.randn(37, 64), torch.randint(7, (37, 2)), torch.rand(37, 2)  # The last expert is idle.
+    operands, found = [x, weights, torch.randn(8, 96, 64) / 8, torch.randn(8, 64, 48) / 8], []
+    for device, dtype in (("cuda", torch.bfloat16), ("cpu", torch.float32)):
+        x, weights, *matrices = leaves = [each.to(device, dtype).requires_grad_() for each in operands]
+        out = experts.experts(x, ids.to(device), weights, *matrices, "silu")
+        found.append([each.float().cpu() for each in (out, *torch.autograd.grad(out.square().sum(), leaves))])
+    for got, want in zip(*found, strict=True):
+        assert_near(got, want, tolerance=5e-2)
+
+
+def compress_gradients():
+    states = []
+    for device in ("cpu", own_gpu()):
+        torch.manual_seed(0)
+        parameters = [torch.nn.Parameter(x.to(device)) for x in torch.randn(3, 40, 50, dtype=torch.float64)]
+        optimizer = sp.dgc.DGCMomentum(parameters, 0.1, sparsity=0.9, min_numel=0, clip_norm=1.0)
+        torch.manual_seed(rank())
+        for _ in range(3):
+            for p in parameters:
+                p.grad = torch.randn(p.shape, dtype=p.dtype).to(device)
+            optimizer.step()
+        states.append([p.detach().cpu() for p in parameters])
+    torch.testing.assert_close(*states)
+
+
+def test_compression_matches_the_cpu(gpus):
+    gpus.run(compress_gradients)
 
 
 def convert():

@@ -43,7 +43,7 @@ def play(rank, graph, plan):
 
     held = {each: torch.zeros(shape(each)) for each in (*step.inputs.values(), *step.tangents.values())}
     for phase in (phases.forward, phases.backward):
-        program = finalize(phase, plan.mesh)
+        program = finalize(phase, plan.mesh, "cpu")
         results = Loop(program).run(list(map(kernels, program.actions)), [held[each] for each in program.inputs])
         assert [x.shape for x in results] == list(map(shape, program.outputs))
         held.update(zip(program.outputs, results, strict=True))

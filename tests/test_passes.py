@@ -29,22 +29,22 @@ def phases(request):
     return split_phases(lower_step(graph, apply_plan(plan, graph, layouts), MESH, plan.machine, {}))
 
 
-@pytest.mark.parametrize("fused_for", [None, "cpu"])
-def test_each_register_is_made_before_it_is_read_and_freed_once(phases, fused_for):
+@pytest.mark.parametrize(("device_type", "fused"), [("cpu", False), ("cpu", True), ("cuda", False)])
+def test_each_register_is_made_before_it_is_read_and_freed_once(phases, device_type, fused):
     for lowered in (phases.forward, phases.backward):
-        before, program = repr(lowered), finalize(lowered, MESH, fused_for)
+        before, program = repr(lowered), finalize(lowered, MESH, device_type, fused)
         alive = set(program.inputs)
         for each in program.instructions:
             assert alive >= set(each.inputs) and alive.isdisjoint(each.outputs), each
             alive = alive - set(each.inputs) if isinstance(each.action, Free) else alive | set(each.outputs)
         assert alive == set(program.outputs) == set(lowered.outputs)
         assert repr(lowered) == before
-    assert any(isinstance(each.action, Fused) for each in program.instructions) == bool(fused_for)
+    assert any(isinstance(each.action, Fused) for each in program.instructions) == fused
 
 
 def test_each_collective_is_started_and_waited_for_once(phases):
     lowered = [each for phase in (phases.forward, phases.backward) for each in phase.instructions]
-    final = [each for phase in (phases.forward, phases.backward) for each in finalize(phase, MESH).instructions]
+    final = [each for phase in (phases.forward, phases.backward) for each in finalize(phase, MESH, "cpu").instructions]
     wanted = [x.outputs[0] for x in lowered if isinstance(x.action, Convert) and x.action.step.kind.communicates]
     waits = [each for each in final if isinstance(each.action, Wait)]
 
@@ -53,7 +53,7 @@ def test_each_collective_is_started_and_waited_for_once(phases):
 
 
 def test_what_is_given_or_handed_over_is_never_overwritten(phases):
-    program = finalize(phases.backward, MESH)
+    program = finalize(phases.backward, MESH, "cpu")
     donated = {program.owner(each.inputs[0]) for each in program.instructions if isinstance(each.action, InPlace)}
     assert donated and donated.isdisjoint(map(program.owner, (*program.inputs, *program.outputs)))
     with pytest.raises(dataclasses.FrozenInstanceError):

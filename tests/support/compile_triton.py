@@ -8,7 +8,6 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 import shardplan as sp
 from shardplan.kernels import library
-from shardplan.kernels.compress.reference import Operands, Update
 
 TARGETS = {"cubin": GPUTarget("cuda", 90, 32), "hsaco": GPUTarget("hip", "gfx942", 64)}
 
@@ -25,12 +24,9 @@ def compile_instead(kernel, *args, grid, warmup, **options):
 
 
 if __name__ == "__main__":
-    from shardplan.kernels.compress.gpu import sweep
-
     JITFunction.run, library.TRITON_DEVICE = compile_instead, "cpu"
     sp.argmax(torch.zeros(1 << 16))
     sp.argmin(torch.zeros(2, 1000, 40, dtype=torch.bfloat16), 1, dtype=torch.int32)
     sp.argmin(torch.zeros(500, 19, dtype=torch.float64), 1)
     sp.number_count(torch.zeros(100, dtype=torch.int64), 8)
     sp.number_count(torch.zeros(10, 10, dtype=torch.int32)[:, :3], 5000)
-    sweep(Operands(*torch.zeros(4, 100)), Update(0.9, True, 0.5, 0.1, True), 5)

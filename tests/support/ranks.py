@@ -42,13 +42,13 @@ def _serve(rank, size, store, connection, environment):
 
 
 class Ranks:
-    def __init__(self, size, patience=1, launcher=None):
+    def __init__(self, size, patience=1, launcher=None, variables=None):
         """After one rank has failed, the others get `patience` seconds.
 
-        `launcher` gives a rank's variables. With it, the ranks start with no process group.
+        `launcher` gives a rank's variables. With it, the ranks start with no process group. `variables` are for all.
         """
         self.size, self._patience, self._launcher = size, patience, launcher
-        self._workers = []
+        self._workers, self._variables = [], variables or {}
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
@@ -56,7 +56,7 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = _context.Pipe()
             store, own = (None, self._launcher(rank)) if self._launcher else (f"{self._folder.name}/store", {})
-            arguments = (rank, self.size, store, theirs, environment | own)
+            arguments = (rank, self.size, store, theirs, environment | own | self._variables)
             process = _context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()

@@ -72,3 +72,27 @@ def cuda_stand_ins():
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU"):
                 library.impl(name, kernel, "CPU")
         yield
+
+
+def _kept_chances(q, k, dropout, seed):
+    chances = _scores(q, k, None, False).softmax(-1)
+    return chances * (torch.rand(chances.shape, generator=torch.Generator().manual_seed(int(seed))) > dropout)
+
+
+def _flash_with_dropout(q, k, v, dropout):
+    seed = torch.randint(1 << 30, (2,))
+    out, logsumexp = _kept_chances(q, k, dropout, seed[0]) @ v, q.new_zeros(q.shape[:3], dtype=torch.float32)
+    return out, logsumexp, None, None, q.shape[2], k.shape[2], seed.view(torch.uint64), *_opaque(2)
+
+
+def _flash_with_dropout_backward(grad, q, k, v, out, logsumexp, _q, _k, _max_q, _max_k, dropout, causal, seed, _):
+    return torch.zeros_like(q), torch.zeros_like(k), _kept_chances(q, k, dropout, seed.view(torch.int64)[0]).mT @ grad
+
+
+@contextlib.contextmanager
+def attention_with_dropout():
+    """CUDA's flash attention, which draws its mask again from a seed. Only the values get their true gradient."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_flash_attention", _flash_with_dropout, "CPU")
+        library.impl("_scaled_dot_product_flash_attention_backward", _flash_with_dropout_backward, "CPU")
+        yield torch.ops.aten._scaled_dot_product_flash_attention.default

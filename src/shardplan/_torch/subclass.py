@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch.utils._mode_utils import no_dispatch
 
-from shardplan.layout.strides import extent
-
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 """`make_wrapper(cls, shape, strides, offset, memory_format, dtype, layout, device)`."""
 
@@ -49,8 +47,9 @@ def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], strides: Sequence[
         included = torch._C._meta_in_tls_dispatch_include()
         torch._C._set_meta_in_tls_dispatch_include(True)
         try:
-            torch.ops.aten.resize_.default(wrapper, [offset + extent(shape, strides)])
-            torch.ops.aten.as_strided_.default(wrapper, shape, strides, offset)
+            torch.ops.aten.set_.source_Storage_storage_offset(
+                wrapper, wrapper.untyped_storage(), offset, shape, strides
+            )
         finally:
             torch._C._set_meta_in_tls_dispatch_include(included)
 
@@ -98,6 +97,11 @@ def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 def memory_number(x: torch.Tensor) -> int:
     """Equal for tensors that share a storage, even an empty one."""
     return x.untyped_storage()._cdata
+
+
+def memory_users(x: torch.Tensor) -> int:
+    """A number that is higher while more tensors share the memory of `x`."""
+    return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
 
 
 def has_values(x: torch.Tensor) -> bool:

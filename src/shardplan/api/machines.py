@@ -32,9 +32,12 @@ class Machine(MachineSpec):
         return cls._of(measure(default_job(), device, refresh=refresh))
 
     @classmethod
-    def preset(cls, name: str) -> Self:
-        """A cluster of "a100" or "h100" GPUs, 8 to a machine, from published peak figures. None was measured."""
-        return cls._of(preset(name))
+    def preset(cls, name: str, *, tf32: bool = False) -> Self:
+        """A cluster of "a100", "h100", "h200" or "b200" GPUs, 8 to a machine, from published peaks. None was measured.
+
+        Pass `tf32` if the script lets float32 matmuls use that. Convolutions always do, as in torch by default.
+        """
+        return cls._of(preset(name, tf32))
 
     def save(self, path: files.PathLike) -> None:
         """Write the figures as JSON, which may be edited."""

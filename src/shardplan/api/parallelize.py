@@ -51,6 +51,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _COMPILER_BYTES = 80 << 20
 """What importing torch's compiler adds to resident memory."""
+_ROOM_FOR_GRAPHS = 3
+"""The CUDA graphs of a forward and a backward each keep their memory, and a step that can't use them needs its own."""
 _STAGES = ("capturing the model", "measuring the machine", "searching for a plan", "sharding the parameters")
 
 
@@ -94,13 +96,12 @@ def parallelize(
         begin(2)
         chosen = _agreed_plan(job, model, request, captured, mesh, machine)
         begin(3)
-        is_limited = bool(request.config.memory_limit) or chosen.memory_limit not in (None, machine.memory)
-        target = Target(job.on(chosen.mesh), None, returns_memory=is_limited and request.device.type == "cpu")
+        target = _target(job, request, chosen, machine)
         _shard(model, request, chosen, target)
         undo.pop_all()
         request.weights.finish(model)
         adapt_experts(model)
-        setup = Setup(chosen, target, request.device, request.padding, compiled, request.config.ignore_pins)
+        setup = Setup(chosen, target, request.padding, compiled, request.config.ignore_pins)
         ParallelModel(setup, captured.library, captured.checkpoint_writes).install(model)
         prefer_fused_optimizers()
         adapt_saving(model)
@@ -196,6 +197,13 @@ def _agreed_plan(
     plan = broadcast_object(job, plan)
     assert plan is not None
     return with_shared_layouts(plan, model, planning.pins_of(model, plan.mesh, config))
+
+
+def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec) -> Target:
+    limit, on_cpu = request.config.memory_limit or plan.memory_limit, request.device.type == "cpu"
+    is_limited = bool(request.config.memory_limit) or plan.memory_limit not in (None, machine.memory)
+    has_room = 0 < _ROOM_FOR_GRAPHS * plan.peak_memory <= (limit or machine.memory or 0)
+    return Target(job.on(plan.mesh), request.device, is_limited and on_cpu, replayed=has_room and not on_cpu)
 
 
 def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> None:

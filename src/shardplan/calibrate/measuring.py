@@ -144,7 +144,11 @@ def _ranks_per_machine(hosts: list[str]) -> int:
 
 
 def _cache_file(device: torch.device, ranks: int) -> Path:
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    hardware: object = torch.backends.cpu.get_cpu_capability()
+    if device.type == "cuda":
+        backends: Any = torch.backends
+        precisions = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+        hardware = torch.cuda.get_device_name(device), *precisions
     key = (
         socket.gethostname(),
         platform.machine(),

@@ -19,36 +19,56 @@ from shardplan.layout.routes import route
 from shardplan.layout.sbp import B, P, S
 from shardplan.layout.shards import local_shape
 
+_LAUNCHES = 16
+"""On a GPU, so many runs are timed as one: a single kernel may take less than its launch and the wait for it."""
 
-def _seconds(run: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
-    """The median time, after one run to warm up."""
-    times = []
+
+def _seconds(run: Callable[[], object], device: torch.device, repeats: int = 5, launches: int = _LAUNCHES) -> float:
+    """The median time, after one round to warm up."""
+    times, launches = [], launches if device.type == "cuda" else 1
     for _ in range(repeats + 1):
         start = time.perf_counter()
-        run()
+        for _ in range(launches):
+            run()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append((time.perf_counter() - start) / launches)
     return statistics.median(times[1:])
 
 
 def device_rates(device: torch.device) -> dict[str, float]:
-    """The fields of `MachineSpec` that describe one rank."""
-    scale = 1 if device.type == "cpu" else 8
+    """The fields of `MachineSpec` that describe one rank. Each probe's tensors are freed before the next."""
+    tiny = torch.ones(1, device=device)
+    overhead = _seconds(lambda: [tiny + tiny for _ in range(100)], device) / 100
+    return {**_matmul_rates(device), **_conv_rates(device), **_memory_rates(device), "op_overhead": overhead}
 
-    def ones(*shape: int) -> torch.Tensor:
-        return torch.ones(shape, dtype=torch.float32, device=device)
 
-    n, images = 512 * scale, 8 * scale**2
-    a, x, kernel = ones(n, n), ones(images, 64, 32, 32), ones(64, 64, 3, 3)
-    long, tiny = [ones(scale**2 << 21) for _ in range(4)], ones(1)
+def _matmul_rates(device: torch.device) -> dict[str, float]:
+    n = 512 if device.type == "cpu" else 4096
+    a = torch.ones(n, n, dtype=torch.float32, device=device)
+    rate = 2 * n**3 / _seconds(lambda: matmul(a, a), device)
+    half = a[: n // 4 if a.is_cpu else n].bfloat16()
+    half_rate = 2 * n * len(half) ** 2 / _seconds(lambda: half @ half.T, device)
+    return {"matmul_rate": rate, "half_precision_gain": half_rate / rate}
+
+
+def _conv_rates(device: torch.device) -> dict[str, float]:
+    def rate(dtype: torch.dtype) -> float:
+        images, channels = (8, 64) if device.type == "cpu" else (64, 256)
+        x = torch.ones(images, channels, 32, 32, dtype=dtype, device=device)
+        kernel = x.new_ones(channels, channels, 3, 3)
+        return 2 * kernel[0].numel() * x.numel() / _seconds(lambda: torch.conv2d(x, kernel, padding=1), device)
+
+    rates = {"conv_rate": rate(torch.float32)}
+    if device.type == "cuda":
+        rates["conv_half_precision_gain"] = rate(torch.bfloat16) / rates["conv_rate"]
+    return rates
+
+
+def _memory_rates(device: torch.device) -> dict[str, float]:
+    long = [torch.ones(1 << (21 if device.type == "cpu" else 24), dtype=torch.float32, device=device) for _ in range(4)]
     weights, grads, first, second = ([each] for each in long)
-    rates = {
-        "matmul_rate": 2 * n**3 / _seconds(lambda: matmul(a, a), device),
-        "conv_rate": 2 * kernel[0].numel() * x.numel() / _seconds(lambda: torch.conv2d(x, kernel, padding=1), device),
-        "memory_bandwidth": 3 * long[0].nbytes / _seconds(lambda: long[0] + long[1], device),
-        "op_overhead": _seconds(lambda: [tiny + tiny for _ in range(100)], device) / 100,
-    }
+    rates = {"memory_bandwidth": 3 * long[0].nbytes / _seconds(lambda: long[0] + long[1], device)}
     settings: dict[str, Any] = {
         "amsgrad": False,
         "beta1": 0.9,
@@ -60,10 +80,6 @@ def device_rates(device: torch.device) -> dict[str, float]:
     }
     steps = [torch.ones((), device="cpu")]
     update = _seconds(lambda: adamw(weights, grads, first, second, [], steps, **settings), device, 3)
-    half = a[: n // 4].bfloat16()
-    rates["half_precision_gain"] = (
-        2 * n * len(half) ** 2 / _seconds(lambda: half @ half.T, device) / rates["matmul_rate"]
-    )
     if device.type == "cpu":
         rates["allocation_bandwidth"] = long[0].nbytes / _seconds(lambda: _touch_fresh(long[0].nbytes), device)
     return rates | {"optimizer_rate": long[0].numel() / update}
@@ -88,7 +104,7 @@ def link_rates(job_mesh: JobMesh, axis: int, device: torch.device) -> dict[str, 
             shard = torch.ones(local_shape(shape, source, mesh), dtype=torch.float32, device=device)
             (step,) = route(shape, 4, source, target, mesh).steps
             points.append(
-                (step.sent, _seconds(partial(convert, shard, shape, source, target, job_mesh), device, repeats))
+                (step.sent, _seconds(partial(convert, shard, shape, source, target, job_mesh), device, repeats, 1))
             )
         (few, short), (many, long) = points
         bandwidth = (many - few) / (long - short) if many > 2 * few and long > 2 * short else many / long

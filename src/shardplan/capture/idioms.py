@@ -34,6 +34,7 @@ FACTORIES = frozenset(
 _SIZED_BY_VALUES = {"nonzero", "argwhere", "where", "unique", "unique_consecutive", "bincount", "__contains__"}
 _SIZED_BY_VALUES |= {"repeat_interleave", "masked_select"}
 LOOKS = "looks at a tensor's values"
+_NUMBERS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 
 
 def _for(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -50,6 +51,8 @@ def _for(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def read(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if modes.is_transforming():
         return recording.record(function, args, kwargs)
+    if function in _NUMBERS and (on_host := recording.on_host(args[0])) is not None:
+        return function(on_host, *args[1:], **kwargs)
     args, kwargs = recording.read((tuple(args), dict(kwargs)), LOOKS)
     return (Tensor.tolist if function is GlobalTensor.tolist else function)(*args, **kwargs)
 

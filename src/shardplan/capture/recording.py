@@ -20,6 +20,7 @@ from shardplan.capture import idioms
 from shardplan.capture.errors import CaptureError, NeedsValues, NotAnOp
 from shardplan.capture.invocation import function_name, replaced, tensors_among
 from shardplan.capture.metadata import METADATA
+from shardplan.capture.on_host import computed_on_host
 from shardplan.capture.stand_in import StandIn, thread
 from shardplan.capture.tape import needed_for, replay
 from shardplan.capture.variables import RealVariable, Variable
@@ -188,6 +189,14 @@ class Recording(TorchFunctionMode):
             self.run_tape(why)
         with torch.no_grad(), modes.unwatched():
             return replaced(lambda x: gather((ahead or {}).get(id(x), x)) if isinstance(x, Tensor) else x, item)
+
+    def on_host(self, x: Tensor) -> Tensor | None:
+        """The values of a tensor that is not on the CPU, if they can be had without its device."""
+        if type(x) is not StandIn or (variable := self.writer.variable(x)).meta.device.type == "cpu":
+            return None
+        self.writer.refresh(variable)
+        with modes.unwatched(), self.as_current(None):
+            return computed_on_host(self.writer.entries, variable.value)
 
     def compute_ahead(self, tensors: Sequence[Tensor]) -> dict[int, Tensor] | None:
         """The values of these tensors by their ids, if they follow from the arguments alone, such as a mask's."""

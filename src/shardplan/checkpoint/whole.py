@@ -58,18 +58,19 @@ def on_first_rank(
         return last[key]
 
     failure = None
-    if job.rank == 0:
-        try:
-            work(whole)
-        except RankLost:
-            raise
-        except Exception as error:
-            failure = error
-        broadcast_object(job, None)
-    else:
-        while (key := broadcast_object(job, None)) is not None:
-            gather(state[key].detach())
-            return_freed_memory()
+    with job.network.while_first_rank_works():
+        if job.rank == 0:
+            try:
+                work(whole)
+            except RankLost:
+                raise
+            except Exception as error:
+                failure = error
+            broadcast_object(job, None)
+        else:
+            while (key := broadcast_object(job, None)) is not None:
+                gather(state[key].detach())
+                return_freed_memory()
     with failing_together(job, what, alone=True):
         if failure is not None:
             raise failure

@@ -39,7 +39,7 @@ def plan(
         ),
     ],
     mesh: Annotated[str, typer.Option(help="The ranks on each axis, such as 4 or 8x8.")] = "2",
-    machine: Annotated[str | None, typer.Option(help="a100, h100 or a file. By default, this machine.")] = None,
+    machine: Annotated[str | None, typer.Option(help="a100, h100, h200, b200 or a file; else this one.")] = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Rows in the global batch. By default, one a rank.")
     ] = None,

@@ -64,8 +64,17 @@ def digest(data: str | bytes) -> int:
 def failing_together(job: Job, what: str, alone: bool = False) -> Iterator[None]:
     """If the block raises on any rank, raise the same `ShardplanError` on all. The block must not communicate.
 
-    With `alone`, one rank works on behalf of all, so the error does not name it.
+    With `alone`, one rank works on behalf of all, so the error does not name it, and that may take any time.
     """
+    with (
+        job.network.while_first_rank_works() if alone else contextlib.nullcontext(),
+        _failing_together(job, what, alone),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _failing_together(job: Job, what: str, alone: bool) -> Iterator[None]:
     error = message = None
     outer, job.tells_errors_itself = job.tells_errors_itself, True
     try:
@@ -109,7 +118,11 @@ def require_same(
         job.network.begins_call = False
     if len({row[0] for row in rows}) > 1:
         explained = {name: str(fact) for name, fact in details().items()} | texts
-        everyones, remedies = zip(*all_gather_object(job, (explained, remedy)), strict=True)
+        late = job.assumptions.collect()
+        job.assumptions.take()
+        everyones, remedies, lates = zip(*all_gather_object(job, (explained, remedy, late)), strict=True)
+        if len(set(map(len, lates))) == 1 and (broken := first_broken(lates)):  # Other data may be the cause.
+            raise RanksDisagree(broken)
         raise RanksDisagree(f"{first_difference(everyones)} {remedies[0]}")
     if len({row[1] for row in rows}) > 1 and (broken := first_broken(all_gather_object(job, assumed))):
         raise RanksDisagree(broken)

@@ -1,13 +1,16 @@
 """What this rank has taken to be equal on all ranks, without asking, since they last compared notes.
 
 Asking each time would cost a message for each op. A digest of the list rides on every `require_same` instead.
+
+An assumption about values on a GPU is *late*: to read them at once would stall the GPU. Late ones are collected at
+the end of a forward or a backward, when it has all of that to do.
 """
 
 from __future__ import annotations
 
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shardplan._torch.engine import NO_BACKWARD, backward_number
@@ -33,18 +36,30 @@ class Assumption(NamedTuple):
 class Assumptions:
     def __init__(self) -> None:
         self._pending: list[Assumption] = []
+        self._late: list[tuple[Assumption, Callable[[], str]]] = []
         self._compared_in = NO_BACKWARD
         self.watched_backward = NO_BACKWARD
         """The latest backward at whose end they are to be compared."""
 
     def assume(self, subject: str, value: str, remedy: str) -> None:
         """Go on as if `subject` had this `value` on every rank."""
-        pending, in_backward = self._pending, backward_number() != NO_BACKWARD
-        if len(pending) < _MOST:
-            pending.append(Assumption(subject, value, in_backward, remedy, where_running(sys._getframe())))
+        if len(pending := self._pending) < _MOST:
+            pending.append(_made_here(subject, value, remedy))
         else:
-            merged = f"checksum {zlib.crc32(repr((pending[-1].claim, subject, value)).encode()):08x}"
-            pending[-1] = pending[-1]._replace(subject="the values of later plain tensors", value=merged)
+            pending[-1] = _merged(pending[-1], subject, value)
+
+    def assume_late(self, subject: str, value: Callable[[], str], remedy: str) -> None:
+        if len(late := self._late) < _MOST:
+            late.append((_made_here(subject, "", remedy), value))
+        else:
+            last = _merged(late[-1][0]._replace(value=late[-1][1]()), subject, value())
+            late[-1] = last, lambda: last.value
+
+    def collect(self) -> list[Assumption]:
+        """Wait for the late ones, which are then pending too. All ranks must do so at the same place."""
+        collected, self._late = [each._replace(value=value()) for each, value in self._late], []
+        self._pending += collected
+        return collected
 
     def take(self) -> list[Assumption]:
         """The pending ones, for the caller to compare."""
@@ -54,10 +69,20 @@ class Assumptions:
     def break_off(self) -> None:
         """An error stops ranks at different ops, so that some have made more assumptions than others."""
         self._pending = [each._replace(in_backward=False) for each in self._pending]
+        self._late = [(each._replace(in_backward=False), value) for each, value in self._late]
 
     def settled_in(self, backward: int) -> bool:
         """Whether ranks have compared their assumptions during this backward, and made none since."""
-        return self._compared_in == backward and not self._pending
+        return self._compared_in == backward and not self._pending and not self._late
+
+
+def _made_here(subject: str, value: str, remedy: str) -> Assumption:
+    return Assumption(subject, value, backward_number() != NO_BACKWARD, remedy, where_running(sys._getframe()))
+
+
+def _merged(last: Assumption, subject: str, value: str) -> Assumption:
+    merged = f"checksum {zlib.crc32(repr((last.claim, subject, value)).encode()):08x}"
+    return last._replace(subject="the values of later plain tensors", value=merged)
 
 
 def first_broken(by_rank: Sequence[Sequence[Assumption]]) -> str | None:

@@ -19,6 +19,7 @@ BEAT = 0.25
 ROLL_CALL = 1.5
 _DEAD_AFTER = 5.0
 """Seconds of silence from a rank that is known to give signs of life."""
+_WORKING = "works "
 _VERDICT = "blames "
 """A rank's last sign when it gives up, before the absent ranks. There may be none."""
 
@@ -32,6 +33,14 @@ class Board:
 
     def beat(self) -> None:
         in_time(lambda: self._set_sign(repr(time.monotonic())), BEAT)
+
+    def work(self) -> None:
+        in_time(lambda: self._set_sign(_WORKING + repr(time.monotonic())), BEAT)
+
+    def latest_work(self, rank: int) -> str | None:
+        """Changes for as long as a rank works on behalf of all."""
+        sign = in_time(lambda: self._sign(rank), BEAT)
+        return sign if sign and sign.startswith(_WORKING) else None
 
     def blame(self, absent: Collection[int]) -> None:
         in_time(lambda: self._set_sign(_VERDICT + " ".join(map(str, absent))), BEAT)

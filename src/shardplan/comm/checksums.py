@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,21 +13,46 @@ from shardplan._torch.subclass import has_values
 
 _ROW = 1021
 """Words of 8 bytes. A prime, so that these rows don't line up with a tensor's own."""
-_FOLDED_ABOVE = 1 << 16
+_FOLDED_ABOVE = {"cpu": 1 << 16, "cuda": 1 << 20}
+"""Bytes. On a GPU, a small tensor is copied in less time than it takes to launch the sums."""
 
 
 def checksum(x: Tensor) -> int:
     """A hash of the bits of a plain tensor's entries, in their logical order. It is 0 if there are none to read."""
+    return start_checksum(x)()
+
+
+def is_late(x: Tensor) -> bool:
+    """Whether its checksum is there only when the device has done all that came before."""
+    return x.is_cuda
+
+
+def start_checksum(x: Tensor) -> Callable[[], int]:
+    """Of the values that `x` has now. Only the call of the result waits for a GPU, and for none of its later work."""
     if not has_values(x) or not x.numel():
-        return 0
+        return lambda: 0
     if x.layout != torch.strided:
         entries = x.detach().to_sparse_coo().coalesce()
-        return checksum(entries.indices()) ^ checksum(entries.values())
+        indices, values = start_checksum(entries.indices()), start_checksum(entries.values())
+        return lambda: indices() ^ values()
     if not x.is_contiguous() or x.is_conj() or x.is_neg():
         unexpanded = tuple(slice(None if stride else 1) for stride in x.stride())
         x = x.detach()[unexpanded].resolve_conj().resolve_neg().contiguous()
-    if not x.is_cpu or x.nbytes > _FOLDED_ABOVE:
-        x = _folded(x.detach()).cpu()
+    x = _folded(x.detach()) if x.nbytes > _FOLDED_ABOVE["cuda" if x.is_cuda else "cpu"] else x
+    if not x.is_cuda:
+        number = _crc(x.cpu())
+        return lambda: number
+    copy, copied = x.detach().to("cpu", non_blocking=True), torch.cuda.current_stream(x.device).record_event()
+
+    def finish() -> int:
+        if not copied.query():
+            copied.synchronize()
+        return _crc(copy)
+
+    return finish
+
+
+def _crc(x: Tensor) -> int:
     return zlib.crc32((ctypes.c_char * x.nbytes).from_address(x.data_ptr()))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,15 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplan.comm.backend import BackendGroup
 from shardplan.comm.group import Wait
-from shardplan.comm.nccl import BackendGroup
 from shardplan.comm.watchdog import Watchdog
+
+_FEW_MEMBERS, _SHORT_BYTES = 8, 1 << 10
+"""More members than that pass on what they have of such short rows, in place of each writing to each."""
 
 
 class GlooGroup(BackendGroup):
     """A message's tag is made from what it is for. Ranks that have gone different ways never take each other's data."""
-
-    has_fast_collectives = False
 
     def __init__(self, ranks: Sequence[int], rank: int, handle: Any, watchdog: Watchdog) -> None:
         super().__init__(ranks, rank, handle, watchdog)
@@ -33,10 +34,26 @@ class GlooGroup(BackendGroup):
         """gloo loses the thread of a connection if a message is dropped half way, as an error would do."""
 
     def exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Wait:
+        peers = [(self.index + step) % self.size for step in range(1, self.size)]
+        return self._post({each: outgoing[each] for each in peers}, {each: incoming[each] for each in peers}, what)
+
+    def all_gather(self, whole: Tensor, part: Tensor, what: str) -> Wait:
+        """Bruck's algorithm: in each of log n rounds, a member doubles the rows that it has, counted from its own."""
+        if self.size <= _FEW_MEMBERS or part.nbytes > _SHORT_BYTES:
+            return super().all_gather(whole, part, what)
+        rows = torch.empty_like(whole)
+        rows[0] = part
+        for held in (1 << power for power in range((self.size - 1).bit_length())):
+            new = rows[held : 2 * held]
+            before, after = (self.index - held) % self.size, (self.index + held) % self.size
+            self._post({before: rows[: len(new)]}, {after: new}, what)()
+        return lambda: whole.copy_(rows.roll(self.index, 0))
+
+    def _post(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], what: str) -> Wait:
+        """Both are by member."""
         self._begin()
         number, under_way = self.started, self._under_way
         tag = zlib.crc32(what.encode(), number) >> 1
-        peers = [(self.index + step) % self.size for step in range(1, self.size)]
         awaited: list[int] = []  # The watchdog reads this when a message fails or is late.
 
         waits: list[tuple[int, Wait]] = []
@@ -44,10 +61,10 @@ class GlooGroup(BackendGroup):
         def post() -> None:
             under_way[number] = waits
             for start, tensors in ((self.receive, incoming), (self.send, outgoing)):
-                for member in peers:
-                    if tensors[member].nbytes:
+                for member, tensor in tensors.items():
+                    if tensor.nbytes:
                         awaited[:] = [self.ranks[member]]
-                        waits.append((self.ranks[member], start(tensors[member], member, tag)))
+                        waits.append((self.ranks[member], start(tensor, member, tag)))
 
         def finish() -> None:
             for rank, wait in waits:
@@ -55,7 +72,7 @@ class GlooGroup(BackendGroup):
                 wait()
             under_way.pop(number, None)
 
-        if peers:
+        if self.size > 1:
             self.watchdog.during(what, awaited, post, (self, number))
         return lambda: self.watchdog.during(what, awaited, finish, (self, number))
 

@@ -19,7 +19,7 @@ class Group(ABC):
     Each call says `what` it is for, in words that are the same on all members. Errors quote them.
     """
 
-    has_fast_collectives = True
+    has_fast_collectives = False
     """Whether the backend's own collectives beat an `exchange` of the same bytes."""
     device_type = "cpu"
 
@@ -34,13 +34,22 @@ class Group(ABC):
     def all_reduce(self, tensor: Tensor, what: str) -> Wait:
         """Start summing `tensor` in place."""
 
-    @abstractmethod
     def all_gather(self, whole: Tensor, part: Tensor, what: str) -> Wait:
-        """Start joining equal parts, in the members' order."""
+        """Start filling `whole[i]` with member i's `part`."""
+        rows = whole.unbind()
+        rows[self.index].copy_(part)
+        return self.exchange([part] * self.size, rows, what)
 
-    @abstractmethod
+    def all_to_all(self, result: Tensor, rows: Tensor, received: Sequence[int], sent: Sequence[int], what: str) -> Wait:
+        """Start sending `sent[i]` rows to member i, in order, and filling `result` with `received[i]` from it."""
+        outgoing, incoming = rows.split(list(sent)), result.split(list(received))
+        wait = self.exchange(outgoing, incoming, what)
+        incoming[self.index].copy_(outgoing[self.index])
+        return wait
+
     def reduce_scatter(self, part: Tensor, whole: Tensor, what: str) -> Wait:
-        """Start summing `whole`, of which each member keeps an equal part."""
+        """Start summing the members' `whole[i]` into member i's `part`. Only with `has_fast_collectives`."""
+        raise NotImplementedError
 
     def broadcast(self, tensor: Tensor, what: str) -> None:
         """Give every member the first one's values, in place."""
@@ -56,10 +65,10 @@ class Group(ABC):
     def stack(self, tensor: Tensor, what: str | None = None) -> Tensor:
         """Every member's `tensor`, along a new first dim."""
         stacked = tensor.new_empty((self.size, *tensor.shape))
-        rows = stacked.unbind()
-        rows[self.index].copy_(tensor)
-        if self.size > 1:
-            self.exchange([rows[self.index]] * self.size, rows, what or f"an exchange of {tensor.nbytes} bytes")()
+        if self.size == 1 or not tensor.numel():
+            return stacked.copy_(tensor)
+        own = stacked[self.index].copy_(tensor)
+        self.all_gather(stacked, own, what or f"an exchange of {tensor.nbytes} bytes")()
         return stacked
 
     def swap_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
@@ -67,10 +76,8 @@ class Group(ABC):
         result = new_buffer(rows, (sum(received), *rows.shape[1:]))
         if self.size == 1:
             return result.copy_(rows)
-        outgoing, incoming = rows.contiguous().split(list(sent)), result.split(list(received))
-        wait = self.exchange(outgoing, incoming, f"an all-to-all of rows of {tuple(rows.shape[1:])}")
-        incoming[self.index].copy_(outgoing[self.index])
-        wait()
+        what = f"an all-to-all of rows of {tuple(rows.shape[1:])}"
+        self.all_to_all(result, rows.contiguous(), received, sent, what)()
         return result
 
     def numbers(self, numbers: Sequence[int], what: str) -> list[list[int]]:

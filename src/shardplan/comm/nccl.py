@@ -3,88 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardplan.comm.group import Group, Wait, as_bytes
-from shardplan.comm.watchdog import Watchdog
+from shardplan.comm.backend import BackendGroup
+from shardplan.comm.group import Wait, as_bytes
+
+# torch 2.14 renamed these.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-class BackendGroup(Group):
-    """`handle` is a process group of torch's, or None for a group of one."""
-
-    def __init__(self, ranks: Sequence[int], rank: int, handle: Any, watchdog: Watchdog) -> None:
-        super().__init__(ranks, rank)
-        self.handle, self.watchdog = handle, watchdog
-        self.started = 0
-        """How many collectives it has started with this handle."""
-        self.is_cut = False
-
-    @property
-    def name(self) -> str:
-        """The same on all members."""
-        return getattr(self.handle, "group_name", "")
-
-    def attach(self, handle: Any) -> None:
-        """Start afresh, with another process group of the same ranks. All members must call this."""
-        self.handle, self.started, self.is_cut = handle, 0, False
-
-    def detach(self) -> None:
-        self.handle = None
-
-    def cut(self) -> None:
-        """Make every wait in this group raise, from any thread, if the backend has a way to."""
-
-    def drain(self) -> None:
-        """Finish the collectives that all members have started, and that an error has left behind."""
-
-    def _begin(self) -> None:
-        if self.size > 1:
-            self.watchdog.before_collective(self.handle is not None)
-        self.started += 1
+class NativeGroup(BackendGroup):
+    has_fast_collectives = True
 
     def exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Wait:
-        self._begin()
+        nothing = incoming[self.index].new_empty(0, dtype=torch.uint8)
         sent, received = (
-            [as_bytes(tensor)[: 0 if i == self.index else None] for i, tensor in enumerate(tensors)]
+            [nothing if member == self.index else as_bytes(x) for member, x in enumerate(tensors)]
             for tensors in (outgoing, incoming)
         )
-        sizes = [len(each) for each in received]
-        buffer = received[0].new_empty(sum(sizes))
-        work = dist.all_to_all_single(buffer, torch.cat(sent), sizes, list(map(len, sent)), self.handle, async_op=True)
+        sizes = list(map(len, received))
+        buffer = nothing.new_empty(sum(sizes))
+        wait = self.all_to_all(buffer, torch.cat(sent), sizes, list(map(len, sent)), what)
 
         def finish() -> None:
-            self._waiter(work, what)()
+            wait()
             for place, part in zip(received, buffer.split(sizes), strict=True):
-                place.copy_(part)
+                if len(part):
+                    place.copy_(part)
 
         return finish
 
-    def all_reduce(self, tensor: Tensor, what: str) -> Wait:
+    def all_to_all(self, result: Tensor, rows: Tensor, received: Sequence[int], sent: Sequence[int], what: str) -> Wait:
+        if self.size == 1:
+            return lambda: result.copy_(rows)
         self._begin()
-        options = dist.AllreduceOptions()
-        options.timeout = self.watchdog.limit
-        return self._waiter(self.handle.allreduce([tensor], options), what)
+        row = rows.itemsize * rows.shape[1:].numel()
+        incoming, outgoing = ([count * row for count in counts] for counts in (received, sent))
+        work = dist.all_to_all_single(as_bytes(result), as_bytes(rows), incoming, outgoing, self.handle, async_op=True)
+        return self._waiter(work, what)
 
     def all_gather(self, whole: Tensor, part: Tensor, what: str) -> Wait:
         self._begin()
-        return self._waiter(dist.all_gather_into_tensor(as_bytes(whole), as_bytes(part), self.handle, True), what)
+        return self._waiter(_all_gather(as_bytes(whole), as_bytes(part), group=self.handle, async_op=True), what)
 
     def reduce_scatter(self, part: Tensor, whole: Tensor, what: str) -> Wait:
         self._begin()
-        work = dist.reduce_scatter_tensor(part.view(-1), whole.view(-1), group=self.handle, async_op=True)
-        return self._waiter(work, what)
-
-    def _waiter(self, work: Any, what: str) -> Wait:
-        collective = self, self.started
-        return lambda: self.watchdog.during(what, self.ranks, lambda: work.wait(self.watchdog.limit), collective)
+        return self._waiter(_reduce_scatter(part.view(-1), whole.view(-1), group=self.handle, async_op=True), what)
 
 
-class NcclGroup(BackendGroup):
+class NcclGroup(NativeGroup):
+    """Its collectives run on a stream of their own. Waiting makes the current stream wait for that, not the host."""
+
     device_type = "cuda"
+    _timeout: float | None = None
+
+    def _begin(self) -> None:
+        super()._begin()
+        if self.handle is not None and not self.is_adopted and self._timeout != self.watchdog.timeout:
+            self._timeout = self.watchdog.timeout  # NCCL's own watchdog ends a lost wait, and keeps its own limit.
+            self.handle.set_timeout(timedelta(seconds=self._timeout))
 
     def broadcast(self, tensor: Tensor, what: str) -> None:
         if self.size > 1 and tensor.numel():
@@ -92,5 +75,4 @@ class NcclGroup(BackendGroup):
             self._waiter(dist.broadcast(as_bytes(tensor), self.ranks[0], self.handle, async_op=True), what)()
 
     def _waiter(self, work: Any, what: str) -> Wait:
-        """Waiting only orders streams. The limit that the group was made with ends a lost wait."""
         return lambda: self.watchdog.during(what, self.ranks, work.wait, None)

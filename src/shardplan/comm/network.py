@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +37,10 @@ class Network(ABC):
 
     def report(self, error: Exception) -> None:  # noqa: B027
         """Let the other ranks raise `error` too, when they come to wait for this one."""
+
+    def while_first_rank_works(self) -> contextlib.AbstractContextManager[None]:
+        """All ranks enter this. The others then wait for rank 0 for as long as it gives signs of life."""
+        return contextlib.nullcontext()
 
     def is_stale(self) -> bool:
         """Whether its connections are those of a default process group that is no more."""

@@ -32,6 +32,8 @@ class RecordingNetwork(Network):
 
 
 class _RecordingGroup(Group):
+    has_fast_collectives = True
+
     def __init__(self, ranks: Sequence[int], rank: int, messages: list[Message]) -> None:
         super().__init__(ranks, rank)
         self._messages = messages

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import secrets
 import sys
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardplan._torch.engine import NO_BACKWARD, backward_number
+from shardplan.comm.backend import BackendGroup
 from shardplan.comm.board import Board, in_time
 from shardplan.comm.failures import Cause, Notice, obstacle, stopped_alike
 from shardplan.comm.forks import private_sockets
 from shardplan.comm.gloo import GlooGroup
 from shardplan.comm.group import Group
-from shardplan.comm.nccl import BackendGroup, NcclGroup
+from shardplan.comm.interfaces import VARIABLE, allow_sockets_for, listening_on, routed_interface
+from shardplan.comm.nccl import NativeGroup, NcclGroup
 from shardplan.comm.network import Network
 from shardplan.comm.rendezvous import fresh_store
 from shardplan.comm.unix_sockets import with_sockets
 from shardplan.comm.watchdog import Watchdog
 from shardplan.errors import RankFailed, RankLost, RanksDisagree, ShardplanError
+from shardplan.host.launchers import meeting_point
 from shardplan.host.source import where_running
 
 _FIRST = "its first collective"
@@ -46,6 +51,8 @@ class TorchNetwork(Network):
         self._watchdog = Watchdog(self)
         self._default_group: weakref.finalize | None = None
         self._owns_default_group, self._process = False, os.getpid()
+        self._interface: str | None = None
+        """For gloo, if its own choice would be wrong."""
         atexit.register(self._leave)
 
     def start(self, device: torch.device) -> None:
@@ -55,10 +62,23 @@ class TorchNetwork(Network):
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
             # The script's own collectives get longer, so that the error that names the cause comes first.
             limit = timedelta(seconds=2 * self.timeout)
+            allow_sockets_for(self.size)
             with private_sockets():
-                store = fresh_store(limit)
-                dist.init_process_group(backend, timeout=limit, store=store, rank=self.rank, world_size=self.size)
+                self._init_default_group(backend, fresh_store(limit), limit)
             self._owns_default_group = True
+
+    def _init_default_group(self, backend: str, store: Any, limit: timedelta) -> None:
+        point = meeting_point()
+        host = point.host if point else os.environ["MASTER_ADDR"]
+        try:
+            self._interface = routed_interface(store, host, self.rank, self.size)
+            with listening_on(self._interface):
+                dist.init_process_group(backend, timeout=limit, store=store, rank=self.rank, world_size=self.size)
+        except RuntimeError as error:
+            raise RankLost(
+                f"Rank {self.rank} has met the others at {host}, but can't connect to them: "
+                f"{str(error).splitlines()[0]}. Set {VARIABLE} to the interface that joins the machines."
+            ) from error
 
     def connect(self, partition: Sequence[tuple[int, ...]], device: torch.device) -> Group:
         self.start(device)
@@ -82,6 +102,7 @@ class TorchNetwork(Network):
             ranks = dist.get_process_group_ranks(process_group)
             with private_sockets():
                 self._adopted[key] = _group(ranks, self.rank, *key, self._watchdog)
+            self._adopted[key].is_adopted = True
         return self._adopted[key]
 
     def _all_ranks(self) -> BackendGroup:
@@ -94,7 +115,7 @@ class TorchNetwork(Network):
 
     def _connect(self, ranks: tuple[int, ...], backend: str) -> None:
         watchdog, handle = self._watchdog, None
-        with private_sockets():
+        with private_sockets(), listening_on(self._interface):
             if len(ranks) > 1:
                 handle = watchdog.during(
                     _FIRST, ranks, lambda: dist.new_group(list(ranks), watchdog.limit, backend), None
@@ -121,6 +142,7 @@ class TorchNetwork(Network):
             self._default_group = weakref.finalize(default, self.close)
             self._default_group.atexit = False
             if self.size > 1:
+                allow_sockets_for(self.size)
                 # A connection of its own: the shared one is busy while a group is being made.
                 self._watchdog.open(Board(default.get_group_store().clone(), self.rank, self.size))
 
@@ -154,6 +176,10 @@ class TorchNetwork(Network):
         self.start(torch.device("cpu"))
         self._watch()
         self._watchdog.check()
+        if self.cause is None and self.size > 1 and not self._owns_default_group:
+            default: Any = dist.group.WORLD
+            find = partial(routed_interface, default.get_group_store(), os.environ.get("MASTER_ADDR"))
+            self._interface = self._watchdog.during(_FIRST, range(self.size), lambda: find(self.rank, self.size), None)
         if self.cause is None or self._settle(self.cause):
             self._connect_all()
 
@@ -181,6 +207,11 @@ class TorchNetwork(Network):
             dist.destroy_process_group(group.handle)
             group.detach()
         return True
+
+    def while_first_rank_works(self) -> contextlib.AbstractContextManager[None]:
+        if self.size > 1:
+            self.connect([self._everyone[0]], torch.device("cpu"))  # Making a group can't be cut short.
+        return self._watchdog.while_first_rank_works()
 
     def is_stale(self) -> bool:
         alive = self._default_group and self._default_group.peek()
@@ -214,4 +245,4 @@ class TorchNetwork(Network):
 def _group(ranks: Sequence[int], rank: int, handle: Any, backend: str, watchdog: Watchdog) -> BackendGroup:
     if backend == "gloo":
         return with_sockets(GlooGroup(ranks, rank, handle, watchdog))
-    return (NcclGroup if backend == "nccl" else BackendGroup)(ranks, rank, handle, watchdog)
+    return (NcclGroup if backend == "nccl" else NativeGroup)(ranks, rank, handle, watchdog)

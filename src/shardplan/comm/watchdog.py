@@ -7,16 +7,18 @@ It also looks there for a notice that the awaited rank has raised an error, and 
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
 from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 from shardplan.comm.board import BEAT, ROLL_CALL, Board
 from shardplan.comm.failures import Cause
+from shardplan.comm.interfaces import VARIABLE
 from shardplan.errors import RankLost, ShardplanError, ShardplanWarning, ranks_text
 from shardplan.host.source import where_running
 
@@ -24,6 +26,7 @@ T = TypeVar("T")
 
 _PATIENCE = 5.0
 """Seconds for the store's answer, when all that can follow is an error."""
+_FOR_EVER = timedelta(days=7)
 _WARN_AT = 0.1
 """The share of the timeout after which a wait is reported."""
 
@@ -69,6 +72,9 @@ class Watchdog:
         self.failure: RankLost | None = None
         self._wait: _Wait | None = None
         self._closed = threading.Event()
+        self._first_rank_works = False
+        self._last_work: tuple[str | None, float] = None, 0.0
+        """Rank 0's latest sign of that, and when it was first seen."""
 
     def open(self, board: Board) -> None:
         self.board, self.failure, self._closed = board, None, threading.Event()
@@ -84,8 +90,26 @@ class Watchdog:
 
     @property
     def limit(self) -> timedelta:
-        """How long a backend may wait. The rest of the timeout is for the roll call."""
-        return timedelta(seconds=max(self.timeout - 2 * ROLL_CALL, self.timeout / 2))
+        """How long a backend may wait."""
+        return _FOR_EVER if self._is_patient else timedelta(seconds=self._seconds)
+
+    @property
+    def _seconds(self) -> float:
+        """The rest of the timeout is for the roll call."""
+        return max(self.timeout - 2 * ROLL_CALL, self.timeout / 2)
+
+    @property
+    def _is_patient(self) -> bool:
+        return self._first_rank_works and self._rank > 0 and self.board is not None
+
+    @contextlib.contextmanager
+    def while_first_rank_works(self) -> Iterator[None]:
+        """In the block, the other ranks' timeout counts from rank 0's last sign of life."""
+        outer, self._first_rank_works = self._first_rank_works, True
+        try:
+            yield
+        finally:
+            self._first_rank_works = outer
 
     def before_collective(self, is_connected: bool) -> None:
         if self._wait is not None and self._wait.thread == threading.get_ident():
@@ -118,7 +142,7 @@ class Watchdog:
 
     def _fail(self, wait: _Wait, error: Exception) -> NoReturn:
         waited, place = time.monotonic() - wait.since, wait.describe()
-        late = waited >= 0.95 * self.limit.total_seconds()
+        late = waited >= 0.95 * self._seconds
         notice = self.board.notice(None, BEAT if late else _PATIENCE) if self.board else None
         if notice and not (late or notice.has_left or self._owner.cause):
             self._owner.stop_for(notice.cause)
@@ -130,7 +154,7 @@ class Watchdog:
         elif absent:
             cause, remedy = f"{ranks_text(absent)} died, raised an error or left", "Its own output has the cause."
         else:
-            cause, remedy = f"the backend failed ({error})", "Check the network."
+            cause, remedy = f"the backend failed ({error})", f"Check the network, or name its interface in {VARIABLE}."
         if first := self._owner.cause or (notice and notice.cause):
             remedy = f"Before that, rank {first.rank} raised {first.text}"
         self.failure = RankLost(f"Rank {self._rank} gave up waiting in {place}: {cause}. {remedy}")
@@ -153,12 +177,26 @@ class Watchdog:
             wait, now = self._wait, time.monotonic()
             if wait is not None and now - wait.since < BEAT:
                 wait = None
+            if self._first_rank_works and not (self._rank or self.failure or wait) and (board := self.board):
+                board.work()
             if self.failure or not (wait or self._owner.cause):
                 continue
             self._beat(wait)
-            if wait and wait.since != warned and now - wait.since > _WARN_AT * self.timeout:
+            if wait and self._idle_for(wait) > _WARN_AT * self.timeout and wait.since != warned:
                 warned = wait.since
                 threading.Thread(target=self._warn, args=(wait,), daemon=True).start()
+
+    def _idle_for(self, wait: _Wait) -> float:
+        """For how many seconds nothing has happened. A patient wait is ended here, as its backend would go on."""
+        now, board = time.monotonic(), self.board
+        if not (self._is_patient and board):
+            return now - wait.since
+        if (sign := board.latest_work(0)) and sign != self._last_work[0]:
+            self._last_work = sign, now
+        idle = now - max(wait.since, self._last_work[1])
+        if idle > self._seconds and wait.collective and self._wait is wait:
+            wait.collective[0].cut()
+        return idle
 
     def _beat(self, wait: _Wait | None) -> None:
         """Give a sign of life, and end a wait for a rank that has stopped short of it."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardplan.comm.group import Group
-from shardplan.dgc.shares import Share
+from shardplan.dgc.batches import Batch
 from shardplan.ir.compression import INDEX_BYTES, goes_dense
 
 
@@ -34,10 +34,10 @@ Total = Tensor | Pairs
 Receiver = Callable[[Total], None]
 
 
-def as_dense(total: Total, share: Share) -> Tensor:
+def as_dense(total: Total, batch: Batch) -> Tensor:
     if isinstance(total, Tensor):
         return total
-    total.add_to(dense := total.values.new_zeros(share.weight.numel()), 1)
+    total.add_to(dense := total.values.new_zeros(batch.numel), 1)
     return dense
 
 
@@ -55,54 +55,55 @@ def summed(flat: Tensor, groups: Sequence[Group]) -> Tensor:
 
 class Exchange:
     def __init__(self) -> None:
-        self._dense: dict[object, list[tuple[Share, Tensor, Receiver]]] = defaultdict(list)
-        self._pairs: dict[object, list[tuple[Share, Pairs, Receiver]]] = defaultdict(list)
+        self._dense: dict[object, list[tuple[Batch, Tensor, Receiver]]] = defaultdict(list)
+        self._pairs: dict[object, list[tuple[Batch, Pairs, Receiver]]] = defaultdict(list)
         self.bytes = self.dense_bytes = 0
         """What this rank contributes, and what it would without compression."""
 
-    def _count(self, share: Share, size: int) -> object:
+    def _count(self, batch: Batch, size: int) -> object:
+        share = batch.first
         if share.groups or share.is_plain:
             self.bytes += size
-            self.dense_bytes += share.weight.nbytes
+            self.dense_bytes += batch.numel * share.weight.itemsize
         return share.groups, share.dtype, share.weight.device
 
-    def send(self, share: Share, flat: Tensor, receive: Receiver) -> None:
+    def send(self, batch: Batch, flat: Tensor, receive: Receiver) -> None:
         """`receive` is called by `run`, and may overwrite what it gets."""
-        self._dense[self._count(share, flat.nbytes)].append((share, flat, receive))
+        self._dense[self._count(batch, flat.nbytes)].append((batch, flat, receive))
 
-    def send_pairs(self, share: Share, positions: Tensor, values: Tensor, receive: Receiver) -> None:
+    def send_pairs(self, batch: Batch, positions: Tensor, values: Tensor, receive: Receiver) -> None:
         """Every rank must pass as many."""
-        if goes_dense(len(values), share.weight.numel(), share.ranks):
-            self.send(share, as_dense(Pairs(positions[None], values[None]), share), receive)
+        if goes_dense(len(values), batch.numel, batch.first.ranks):
+            self.send(batch, as_dense(Pairs(positions[None], values[None]), batch), receive)
         else:
-            key = self._count(share, len(values) * (INDEX_BYTES + values.itemsize))
-            self._pairs[key].append((share, Pairs(positions.int(), values), receive))
+            key = self._count(batch, len(values) * (INDEX_BYTES + values.itemsize))
+            self._pairs[key].append((batch, Pairs(positions.int(), values), receive))
 
     def run(self) -> None:
-        for batch in self._pairs.values():
-            shares, parts, receivers = zip(*batch, strict=True)
+        for message in self._pairs.values():
+            batches, parts, receivers = zip(*message, strict=True)
             sizes = [len(part.values) for part in parts]
             words = torch.cat([*(part.values.view(torch.int32) for part in parts), *(part.positions for part in parts)])
             rows = words[None]
-            for group in shares[0].groups:
+            for group in batches[0].first.groups:
                 rows = group.stack(rows, f"{sum(sizes)} entries of compressed gradients").flatten(0, 1)
             edge = len(words) - sum(sizes)
             values = (
                 rows[:, :edge]
                 .clone(memory_format=torch.contiguous_format)
                 .view(-1)
-                .view(shares[0].dtype)
+                .view(batches[0].first.dtype)
                 .view(len(rows), -1)
             )
             for receive, *pairs in zip(receivers, rows[:, edge:].split(sizes, 1), values.split(sizes, 1), strict=True):
                 receive(Pairs(*pairs))
         for dense in self._dense.values():
-            shares, flats, receivers = zip(*dense, strict=True)
-            alone = not shares[0].groups
+            batches, flats, receivers = zip(*dense, strict=True)
+            alone = not batches[0].first.groups
             totals = (
                 map(Tensor.clone, flats)
                 if alone
-                else summed(torch.cat(flats), shares[0].groups).split(list(map(len, flats)))
+                else summed(torch.cat(flats), batches[0].first.groups).split(list(map(len, flats)))
             )
             for receive, total in zip(receivers, totals, strict=True):
                 receive(total)

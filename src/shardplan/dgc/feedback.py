@@ -8,15 +8,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardplan.comm.agreement import failing_together
 from shardplan.comm.default_job import default_job
+from shardplan.dgc.batches import Batch
 from shardplan.dgc.exchange import Exchange, Total, as_dense
 from shardplan.dgc.optimizer import CompressingOptimizer, send_compressed, send_whole
 from shardplan.dgc.shares import Share
 from shardplan.errors import ShardplanError
 from shardplan.ir.compression import MIN_NUMEL, SPARSITY
-from shardplan.kernels.compress.reference import Operands, Update
+from shardplan.kernels.compress.reference import Operands, Update, decayed
 
 
 class ErrorFeedback(CompressingOptimizer):
@@ -79,21 +81,13 @@ class ErrorFeedback(CompressingOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "optimizer": self.optimizer, "_groups": self.param_groups}
 
-    def _update(self, shares: list[Share], exchange: Exchange) -> None:
+    def _update(self, alike: list[Batch], exchange: Exchange) -> None:
+        shares = [share for batch in alike for share in batch.shares]
         with contextlib.ExitStack() as undo:
             for share in shares:
-                assert share.grad is not None
                 undo.callback(setattr, share.parameter, "grad", share.parameter.grad)
-                receive = partial(_give_gradient, share, share.is_compressed)
-                if share.is_compressed:
-                    send_compressed(
-                        share, Operands(share.grad, None, None, share.stored("residual")), Update(), exchange, receive
-                    )
-                elif "residual" in share.state:  # It was compressed before. What was held back is due now.
-                    exchange.send(share, share.stored("residual").add_(share.grad), receive)
-                    del share.state["residual"]
-                else:
-                    send_whole(share, share.grad, exchange, receive)
+            for batch in alike:
+                _send(batch, exchange)
             exchange.run()
             self.optimizer.step()
         for share in shares:  # A fused optimizer does not tell autograd.
@@ -113,10 +107,28 @@ class ErrorFeedback(CompressingOptimizer):
         self._take_over(state_dict, self.own_state)
 
 
-def _give_gradient(share: Share, is_clipped: bool, total: Total) -> None:
-    mean = as_dense(total, share).div_(share.ranks)
-    scale = (1.0 if is_clipped else share.clipping(mean, share.settings["clip_norm"])) / share.unit
-    grad = (mean if scale == 1 else mean.mul_(scale)).view(share.weight.shape)
+def _send(batch: Batch, exchange: Exchange) -> None:
+    receive = partial(_give_gradients, batch, batch.first.is_compressed)
+    if batch.first.is_compressed:
+        with batch.stored("residual") as residual:
+            send_compressed(batch, Operands(batch.grad(), None, None, residual), Update(), exchange, receive)
+    elif "residual" in batch.first.state:  # It was compressed before. What was held back is due now.
+        with batch.stored("residual") as residual:
+            exchange.send(batch, residual.add_(batch.grad()).view(-1), receive)
+        batch.forget("residual")
+    else:
+        send_whole(batch, exchange, receive)
+
+
+def _give_gradients(batch: Batch, is_clipped: bool, total: Total) -> None:
+    first = batch.first
+    means = as_dense(total, batch).div_(first.ranks).view(batch.shape)
+    scale = (1.0 if is_clipped else batch.clipping(means, first.settings["clip_norm"])) / first.unit
+    for share, grad in zip(batch.shares, decayed(means, None, Update(scale=scale)), strict=True):
+        _give_gradient(share, grad)
+
+
+def _give_gradient(share: Share, grad: Tensor) -> None:
     if (grad.dtype, grad.stride()) != (share.weight.dtype, share.weight.stride()):  # Fused optimizers count on this.
         grad = torch.empty_like(share.weight).copy_(grad)
     share.parameter.grad = None

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from shardplan.checks import check_amount, check_count, check_names
+from shardplan.dgc.batches import Batch, stacked
 from shardplan.dgc.exchange import Exchange, Pairs, Total, as_dense, summed
 from shardplan.dgc.optimizer import CompressingOptimizer, send_compressed, send_whole
-from shardplan.dgc.shares import Share
 from shardplan.errors import ShardplanError
 from shardplan.ir.compression import MIN_NUMEL, SPARSITY
 from shardplan.kernels.compress.reference import Operands, Update, decayed
@@ -99,45 +99,44 @@ class DGCMomentum(CompressingOptimizer):
         for name in ("lr", "momentum", "weight_decay"):
             check_amount(name, group[name])
 
-    def _update(self, shares: list[Share], exchange: Exchange) -> None:
-        for share in shares:
-            assert share.grad is not None
-            settings, weight = share.settings, share.master()
-            decay, lr = float(settings["weight_decay"]) * share.unit, float(settings["lr"]) / share.unit
+    def _update(self, alike: list[Batch], exchange: Exchange) -> None:
+        for batch in alike:
+            settings, unit = batch.first.settings, batch.first.unit
+            decay, lr = float(settings["weight_decay"]) * unit, float(settings["lr"]) / unit
             update = Update(
                 float(settings["momentum"]), bool(settings["nesterov"]), 1.0, decay, settings["decay"] == "l1"
             )
-            if share.is_compressed:
-                state = share.stored("momentum_buffer"), share.stored("residual")
-                operands = Operands(share.grad, weight.contiguous().view(-1) if decay else None, *state)
-                send_compressed(share, operands, update, exchange, partial(_plain_step, share, weight, lr))
-            else:
-                send_whole(share, share.grad, exchange, partial(_momentum_step, share, weight, lr, update))
+            batch.follow_weights()
+            if not batch.first.is_compressed:
+                send_whole(batch, exchange, partial(_momentum_step, batch, lr, update))
+                continue
+            weights = stacked([share.master().reshape(-1) for share in batch.shares]).contiguous() if decay else None
+            with batch.stored("momentum_buffer") as velocity, batch.stored("residual") as residual:
+                operands = Operands(batch.grad(), weights, velocity, residual)
+                send_compressed(batch, operands, update, exchange, partial(_plain_step, batch, lr))
         exchange.run()
 
 
-def _plain_step(share: Share, weight: Tensor, lr: float, total: Total) -> None:
-    if isinstance(total, Pairs):
-        total.add_to(weight, -lr / share.ranks)
-    else:
-        weight.add_(total.view(weight.shape), alpha=-lr / share.ranks)
-    if weight is not share.weight and isinstance(total, Pairs) and share.weight.is_contiguous():
-        positions = total.positions.flatten().long()
-        share.weight.view(-1)[positions] = weight.view(-1)[positions].to(share.weight.dtype)
-    elif weight is not share.weight:
-        share.weight.copy_(weight)
-    share.changed()
+def _plain_step(batch: Batch, lr: float, total: Total) -> None:
+    with batch.masters() as weights:
+        if isinstance(total, Pairs):
+            total.add_to(weights, -lr / batch.first.ranks)
+        else:
+            weights.add_(total.view(batch.shape), alpha=-lr / batch.first.ranks)
+    batch.changed(weights, total.positions.flatten() if isinstance(total, Pairs) else None)
 
 
-def _momentum_step(share: Share, weight: Tensor, lr: float, update: Update, total: Total) -> None:
-    mean, velocity = as_dense(total, share).div_(share.ranks).view(weight.shape), share.stored("momentum_buffer")
-    grad = decayed(mean, weight, update._replace(scale=share.clipping(mean, share.settings["clip_norm"])))
-    if "residual" in share.state:  # It was compressed before, as under another plan. What was held back is due now.
-        summed(velocity, share.groups).div_(share.ranks)
-        _plain_step(share, weight, lr, summed(share.stored("residual"), share.groups))
-        del share.state["residual"]
+def _momentum_step(batch: Batch, lr: float, update: Update, total: Total) -> None:
+    share = batch.first
+    mean = as_dense(total, batch).div_(share.ranks).view(batch.shape)
+    update = update._replace(scale=batch.clipping(mean, share.settings["clip_norm"]))
     numbers: Any = {"lr": lr, "momentum": update.momentum, "nesterov": update.nesterov}
-    dgc_momentum(weight, grad, velocity.view(weight.shape), step=0, rampup_begin_step=1, ranks=1, **numbers)
-    if weight is not share.weight:
-        share.weight.copy_(weight)
-    share.changed()
+    with batch.masters() as weights, batch.stored("momentum_buffer") as velocity:
+        grad = decayed(mean, weights, update)
+        if "residual" in share.state:  # It was compressed before, as under another plan. What was held back is due now.
+            summed(velocity.view(-1), share.groups).div_(share.ranks)
+            with batch.stored("residual") as residual:
+                weights.add_(summed(residual.view(-1), share.groups).view(batch.shape), alpha=-lr / share.ranks)
+            batch.forget("residual")
+        dgc_momentum(weights, grad, velocity.view(batch.shape), step=0, rampup_begin_step=1, ranks=1, **numbers)
+    batch.changed(weights)

@@ -14,6 +14,8 @@ from shardplan._torch.scaler import HandlesScaling, report_overflow
 from shardplan.checks import check_amount, check_count
 from shardplan.comm.agreement import digest, failing_together, require_same
 from shardplan.comm.default_job import default_job
+from shardplan.dgc import batches
+from shardplan.dgc.batches import Batch, batches_of
 from shardplan.dgc.dense_reads import DenseReads
 from shardplan.dgc.exchange import Exchange, Receiver
 from shardplan.dgc.order import require_same_order
@@ -23,6 +25,7 @@ from shardplan.errors import ShardplanError, ranks_text
 from shardplan.ir.compression import check_sparsity, entries_sent
 from shardplan.kernels.compress.op import compress
 from shardplan.kernels.compress.reference import Operands, Update
+from shardplan.kernels.compress.rows import compress_rows
 
 _SAME = "Every rank must give the optimizer the same parameters and settings, and a scheduler the same numbers."
 _ABSENT, _DENSE = -2, -1
@@ -116,14 +119,14 @@ class CompressingOptimizer(HandlesScaling, torch.optim.Optimizer):
         shares = [Share(self._job, p, group, self.state[p]) for group in self.param_groups for p in group["params"]]
         if (scale := getattr(self, "grad_scale", None)) is not None:
             for share in shares:
-                share.grad = share.grad if share.grad is None else share.grad / float(scale)
+                share.grad = share.grad if share.grad is None else share.grad / scale.to(share.grad.device)
         exchange, agreed = Exchange(), self._agree(shares)
         if hasattr(self, "found_inf"):
             report_overflow(agreed is None)
         if agreed is None:
             self.skipped_steps += 1
         else:
-            self._update(agreed, exchange)
+            self._update(batches_of(agreed), exchange)
             for group in self.param_groups:
                 group["steps_taken"] += 1
         self.bytes_sent = exchange.bytes + self._dense_reads.take_bytes()
@@ -133,8 +136,7 @@ class CompressingOptimizer(HandlesScaling, torch.optim.Optimizer):
 
     def _agree(self, shares: list[Share]) -> list[Share] | None:
         """The shares that have a gradient on some rank, or None if one of those is not finite."""
-        # A scaler may have seen an overflow that the script has clamped away since.
-        finite = not getattr(self, "found_inf", False) and all(_is_finite(s.grad) for s in shares if s.grad is not None)
+        finite = _are_finite([s.grad for s in shares if s.grad is not None], getattr(self, "found_inf", 0))
         kinds = [
             _ABSENT if s.grad is None else _DENSE if s.sparse_entries is None else s.sparse_entries for s in shares
         ]
@@ -159,7 +161,7 @@ class CompressingOptimizer(HandlesScaling, torch.optim.Optimizer):
             share.sparse_entries = kind if kind >= 0 else None
         return [share for share in shares if share.grad is not None]
 
-    def _update(self, shares: list[Share], exchange: Exchange) -> None:
+    def _update(self, alike: list[Batch], exchange: Exchange) -> None:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
@@ -185,26 +187,38 @@ class CompressingOptimizer(HandlesScaling, torch.optim.Optimizer):
                     self.state[p][key] = x.to(p.device, torch.promote_types(p.dtype, torch.float32))
 
 
-def _is_finite(grad: Tensor) -> bool:
-    """A sum takes one pass, but may overflow by itself."""
-    return math.isfinite(grad.sum()) or bool(grad.isfinite().all())
+def _are_finite(grads: Sequence[Tensor], found_inf: Tensor | int) -> bool:
+    """A sum takes one pass, but may overflow by itself. This is the one time that a step waits for a GPU.
+
+    A scaler may have seen an overflow that the script has clamped away since.
+    """
+    if grads and batches.is_batched(grads[0].device):
+        total = torch.nn.utils.get_total_norm(grads)
+        if math.isfinite(total.where(found_inf == 0, math.nan) if isinstance(found_inf, Tensor) else total):
+            return isinstance(found_inf, Tensor) or not found_inf
+    return not found_inf and all(math.isfinite(grad.sum()) or bool(grad.isfinite().all()) for grad in grads)
 
 
-def send_compressed(share: Share, operands: Operands, update: Update, exchange: Exchange, receive: Receiver) -> None:
-    settings, steps = share.settings, share.settings["sparsity"]
+def send_compressed(batch: Batch, operands: Operands, update: Update, exchange: Exchange, receive: Receiver) -> None:
+    """The operands have a row for each share."""
+    settings, steps = batch.first.settings, batch.first.settings["sparsity"]
     stage = (settings["steps_taken"] - settings["rampup_begin_step"]) * len(steps) // settings["rampup_step"]
-    limit = None if settings["clip_norm"] is None else settings["clip_norm"] * math.sqrt(share.ranks)
-    k = entries_sent(len(operands.grad), steps[min(stage, len(steps) - 1)])
-    exchange.send_pairs(
-        share, *compress(operands, update._replace(scale=share.clipping(operands.grad, limit)), k), receive
-    )
+    limit = None if settings["clip_norm"] is None else settings["clip_norm"] * math.sqrt(batch.first.ranks)
+    k = entries_sent(operands.grad.shape[1], steps[min(stage, len(steps) - 1)])
+    update = update._replace(scale=batch.clipping(operands.grad, limit))
+    if batch.is_batched:
+        exchange.send_pairs(batch, *compress_rows(operands, update, k), receive)
+    else:
+        only = Operands(*(x if x is None else x[0] for x in operands))  # type: ignore[arg-type]
+        exchange.send_pairs(batch, *compress(only, update, k), receive)
 
 
-def send_whole(share: Share, grad: Tensor, exchange: Exchange, receive: Receiver) -> None:
+def send_whole(batch: Batch, exchange: Exchange, receive: Receiver) -> None:
     """Without loss. A sparse gradient travels as pairs, filled up with zeros to the longest rank's number."""
+    share, grad = batch.first, batch.grad().view(-1)
     if share.sparse_entries is None or not share.groups or not share.is_plain:
-        exchange.send(share, grad, receive)
+        exchange.send(batch, grad, receive)
         return
     positions = grad.nonzero()[:, 0]
     padding = (0, max(share.sparse_entries, 1) - len(positions))
-    exchange.send_pairs(share, F.pad(positions, padding), F.pad(grad[positions], padding), receive)
+    exchange.send_pairs(batch, F.pad(positions, padding), F.pad(grad[positions], padding), receive)

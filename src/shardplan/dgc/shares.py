@@ -30,11 +30,11 @@ class Share:
         self.groups: tuple[Group, ...]
         """Those over which the gradient is yet to be summed."""
         if isinstance(parameter, GlobalTensor):
-            self.weight, self._layout = parameter._local, gradient_layout(parameter)
+            self.weight, self.layout = parameter._local, gradient_layout(parameter)
             self.groups = self._groups_where(lambda sbp: sbp is P)
-            self._splitting = self._groups_where(lambda sbp: isinstance(sbp, S))
+            self.splitting = self._groups_where(lambda sbp: isinstance(sbp, S))
         else:
-            self.weight, self._layout, self._splitting = parameter.detach(), (), ()
+            self.weight, self.layout, self.splitting = parameter.detach(), (), ()
             self.groups = (job.everyone(parameter.device),) if job.size > 1 else ()
         self.ranks = math.prod(group.size for group in self.groups)
         self.unit = 1 / self.ranks if self._job_mesh else 1.0
@@ -47,14 +47,14 @@ class Share:
 
     def _groups_where(self, test: Any) -> tuple[Group, ...]:
         assert self._job_mesh is not None
-        axes = [axis for axis, sbp in enumerate(self._layout) if test(sbp) and self._job_mesh.mesh.shape[axis] > 1]
+        axes = [axis for axis, sbp in enumerate(self.layout) if test(sbp) and self._job_mesh.mesh.shape[axis] > 1]
         return tuple(self._job_mesh.group(axis, self.weight.device) for axis in axes)
 
     def _own_gradient(self) -> Tensor | None:
         if (grad := self.parameter.grad) is None:
             return None
         grad = grad if grad.layout == torch.strided else grad.to_dense()
-        local = shard_of(grad, self._layout, self._job_mesh) if self._job_mesh else gather(grad)
+        local = shard_of(grad, self.layout, self._job_mesh) if self._job_mesh else gather(grad)
         return local.to(self.dtype).contiguous().view(-1)
 
     @property
@@ -66,8 +66,8 @@ class Share:
 
     def stored(self, key: str, like_weight: bool = False) -> Tensor:
         """This rank's state under `key`, flat. At first it is 0, or with `like_weight`, a copy of the weight."""
-        whole = without_partial(self._layout)
-        layout = whole if like_weight else self._layout
+        whole = without_partial(self.layout)
+        layout = whole if like_weight else self.layout
         if (held := self.state.get(key)) is None:
             local = self.weight.new_zeros(self.weight.shape, dtype=self.dtype)
             local = local.copy_(self.weight) if like_weight else local
@@ -82,13 +82,10 @@ class Share:
         return local.view(-1)
 
     def master(self) -> Tensor:
-        """The weight in `dtype`. Where a half-precision one has been changed from outside, its copy follows."""
+        """The weight in `dtype`: itself, or a copy that is part of the state."""
         if self.weight.dtype == self.dtype:
             return self.weight
-        master = self.stored("master", like_weight=True).view(self.weight.shape)
-        if not torch.equal(rounded := master.to(self.weight.dtype), self.weight):
-            master.copy_(torch.where(rounded == self.weight, master, self.weight))
-        return master
+        return self.stored("master", like_weight=True).view(self.weight.shape)
 
     def like_parameter(self, local: Tensor, layout: Layout | None = None) -> Tensor:
         if not isinstance(self.parameter, GlobalTensor):
@@ -96,17 +93,6 @@ class Share:
         return wrap(
             local, dense_meta(self.parameter.shape, local, self.parameter._job_mesh, layout or self.parameter.sbp)
         )
-
-    def clipping(self, grad: Tensor, limit: float | None) -> float:
-        """The factor that brings the whole tensor, of which `grad` is a shard, down to a norm of `limit`."""
-        if limit is None:
-            return 1.0
-        norm = torch.linalg.vector_norm(grad)
-        if not norm.isfinite():  # The squares overflow.
-            norm = torch.linalg.vector_norm(grad, dtype=torch.float64)
-        for group in self._splitting:
-            norm = torch.linalg.vector_norm(group.stack(norm.double(), "a gradient's norm"))
-        return min(1.0, float(limit) * self.unit / float(norm)) if norm else 1.0
 
     def changed(self) -> None:
         """To be called after a change to `weight`."""

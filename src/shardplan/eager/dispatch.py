@@ -21,6 +21,7 @@ from shardplan.eager.entries import lookup_for
 from shardplan.eager.fallback import resize, run_replicated
 from shardplan.eager.global_tensor import GlobalTensor, become, job_mesh_of, wrap_view
 from shardplan.eager.meta import global_meta_of
+from shardplan.errors import ShardplanError
 from shardplan.layout.sbp import replicated
 from shardplan.ops import registry
 from shardplan.ops.calls import declared_form, draws, mapped, may_draw, replayed_draw, tensors_in
@@ -208,11 +209,18 @@ def _random(op: Op) -> Runner:
     look_up, without_chance, whole = lookup_for(op, draws=True), _pure(op), _replicated(op)
 
     def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not draws(op, args, kwargs) and replayed_draw(op, args, kwargs) is None:
+        if (seed := replayed_draw(op, args, kwargs)) is not None:
+            entry, local_args, local_kwargs = look_up(args, kwargs)
+            if entry is None or entry.job_mesh is not getattr(seed, "_job_mesh", entry.job_mesh):
+                raise ShardplanError(
+                    f"{op} can't draw its forward's dropout mask again, as its gradient lies on another mesh. Give "
+                    "attention its operands on the mesh on which its result is used."
+                )
+            return entry.run(local_args, local_kwargs, [0])
+        if not draws(op, args, kwargs):
             return without_chance(args, kwargs)
-        # Fused attention draws its dropout mask again in the backward, which here could be split another way.
-        if is_pointwise(op):
-            named = schema.named_arguments(op, args, kwargs)
+        named = schema.named_arguments(op, args, kwargs)
+        if is_pointwise(op) or "dropout_p" in named:
             entry, local_args, local_kwargs = look_up(*schema.call_form(op, {**named, "generator": None}))
             if entry is not None and any(entry.signature.choices):
                 return entry.run(local_args, local_kwargs, [rng.next_key(entry.job_mesh.job, named.get("generator"))])

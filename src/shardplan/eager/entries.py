@@ -49,7 +49,8 @@ class DispatchEntry:
         bound, mesh, self.job_mesh = bind(call), job_mesh.mesh, job_mesh
         layouts = [x.sbp if isinstance(x, GlobalTensor) else replicated(mesh.ndim) for x in operands]
         layouts = [layout if len(layout) == mesh.ndim else layout * mesh.ndim for layout in layouts]
-        self.signature = signature = _choose(bound, layouts, mesh)
+        is_replayed = draws and not is_pointwise(call.op)
+        self.signature = signature = _by_shapes(bound, mesh) if is_replayed else _choose(bound, layouts, mesh)
         supply, device_of_view = iter(signature.outputs), operands[0].device if schema.is_view(call.op) else None
         self.metas: list[Any] = [
             spec and global_meta_of(x, job_mesh, next(supply), device_of_view)
@@ -142,6 +143,20 @@ def _choose(bound: BoundRule, layouts: Sequence[Layout], mesh: Mesh) -> Signatur
         ]
         options = wider if math.prod(map(len, wider)) <= _MOST_SIGNATURES else options
     return bound.cheapest(layouts, options, mesh, NOMINAL)
+
+
+def _by_shapes(bound: BoundRule, mesh: Mesh) -> Signature:
+    """Fused attention draws its dropout mask again in the backward, so both must be split alike wherever they lie."""
+    choices: list[Choice] = []
+    left = {factor: bound.sizes[factor] for factor in "bh" if bound.allows(Split(factor))}
+    for size in mesh.shape:
+        factor = next((each for each in left if 1 < size <= left[each]), None)
+        choices.append(Split(factor) if factor else None)
+        if factor:
+            left[factor] //= size
+    signature = bound.signature(tuple(choices), mesh)
+    assert signature is not None
+    return signature
 
 
 def _new_entry(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], draws: bool) -> DispatchEntry | None:

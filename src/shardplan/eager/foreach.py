@@ -71,6 +71,9 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     local_args: list[Any] = [
         list(map(shard, item, layouts, orders)) if at in lists else shard(item) for at, item in enumerate(args)
     ]
+    if fused:  # CUDA's kernels compare the strides even of empty shards, which may be anything.
+        for at in lists:
+            local_args[at] = [x if x.numel() else x.new_empty(0) for x in local_args[at]]
     results = op(*local_args, **mapped(shard, kwargs))
     if schema.is_mutable(op):
         if schema.base_name(op).startswith("_amp"):  # A non-finite gradient on any rank must skip the step on all.

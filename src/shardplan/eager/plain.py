@@ -7,8 +7,8 @@ from functools import partial
 from torch import Tensor
 
 from shardplan._torch.engine import after_backward
+from shardplan.comm import checksums
 from shardplan.comm.agreement import require_same
-from shardplan.comm.checksums import checksum
 from shardplan.comm.job import Job
 
 _REMEDY = (
@@ -21,8 +21,19 @@ _REMEDY = (
 def count_as_whole(job: Job, x: Tensor, where: object) -> None:
     """To be called when the values of a plain tensor are used as those of a B tensor, by `where`."""
     if job.size > 1:
-        value = f"shape {tuple(x.shape)}, checksum {checksum(x):08x}"
-        job.assumptions.assume(f"a plain tensor in {where}", value, _REMEDY)
+        assume_same_values(job, x, f"a plain tensor in {where}", _REMEDY)
+
+
+def assume_same_values(job: Job, x: Tensor, subject: str, remedy: str) -> None:
+    shape, finish = tuple(x.shape), checksums.start_checksum(x)
+
+    def value() -> str:
+        return f"shape {shape}, checksum {finish():08x}"
+
+    if checksums.is_late(x):
+        job.assumptions.assume_late(subject, value, remedy)
+    else:
+        job.assumptions.assume(subject, value(), remedy)
 
 
 def compare_after(job: Job, backward: int) -> None:
@@ -34,4 +45,5 @@ def compare_after(job: Job, backward: int) -> None:
 
 def _compare(job: Job, backward: int) -> None:
     if not job.assumptions.settled_in(backward):
+        job.assumptions.collect()
         require_same(job, {"the call": "the end of a backward"}, "Every rank must run each backward of global tensors.")

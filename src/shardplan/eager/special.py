@@ -172,6 +172,18 @@ def _refuse(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NoReturn:
     )
 
 
+@_handles(aten.cudnn_batch_norm.default)
+def _batch_norm(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    """cuDNN's can't share statistics between ranks. torch's own gives the same, and keeps no workspace."""
+    return *aten.native_batch_norm(*args, **kwargs), args[0].new_empty(0, dtype=torch.uint8)
+
+
+@_handles(aten.cudnn_batch_norm_backward.default)
+def _batch_norm_backward(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    x, grad, *statistics, epsilon, _ = schema.named_arguments(op, args, kwargs).values()
+    return aten.native_batch_norm_backward(grad, x, *statistics, True, epsilon, [True] * 3)
+
+
 @_handles(aten._foreach_norm.Scalar)
 def _norms(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     return foreach.norms(*args, **kwargs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,14 @@ from torch import Tensor, nn
 
 from shardplan._torch import modes
 from shardplan.capture.invocation import autocast_state
-from shardplan.comm import rng
+from shardplan.comm import checksums, rng
 from shardplan.comm.agreement import digest, require_same
-from shardplan.comm.checksums import checksum
 from shardplan.comm.job import Job
 from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.eager.plain import assume_same_values
 from shardplan.engine.fingerprints import set_fingerprint
 from shardplan.engine.leaves import argument_name, by_key, leaves
-from shardplan.engine.replicas import check_replicas_when_due
+from shardplan.engine.replicas import start_replicas_when_due
 from shardplan.layout.strides import memory_order
 
 _SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, np.generic)
@@ -57,7 +58,8 @@ def module_facts(module: nn.Module) -> dict[str, object]:
     return {**flags, **{f"{name or 'model'}.training": each.training for name, each in module.named_modules()}}
 
 
-def agree_on_call(
+@contextlib.contextmanager
+def agreeing_on_call(
     job: Job,
     module: nn.Module,
     args: Sequence[Any],
@@ -65,13 +67,15 @@ def agree_on_call(
     state: Mapping[str, object],
     device: torch.device,
     remedy: str,
-) -> list[list[int]]:
+) -> Iterator[list[list[int]]]:
     """Raise on every rank unless all call `module` alike. When all is well, this is one small message.
 
-    Gives the digests of each rank's generators.
+    Values on a GPU are compared after the block, in a second one. Gives the digests of each rank's generators.
     """
     if job.size == 1:
-        return [[0, 0, 0]]
+        yield [[0, 0, 0]]
+        return
+    late: dict[str, Tensor] = {}
     facts = {
         "the call": f"a forward of {type(module).__name__}",
         "whether gradients are on": torch.is_grad_enabled(),
@@ -82,12 +86,23 @@ def agree_on_call(
         for path, x in leaves(by_key(args, kwargs)):
             if isinstance(x, GlobalTensor):
                 set_fingerprint(x, digest(argument_name(path)))
+            elif isinstance(x, Tensor) and checksums.is_late(x):
+                set_fingerprint(x, digest(name := argument_name(path)))
+                facts[f"the device of {name}"], late[name] = x.device.type, modes.unwrapped(x)
             elif isinstance(x, Tensor):
-                set_fingerprint(x, number := checksum(modes.unwrapped(x)))
+                set_fingerprint(x, number := checksums.checksum(modes.unwrapped(x)))
                 facts[f"the values of {argument_name(path)}"] = f"checksum {number:08x}"
             elif isinstance(x, np.ndarray) and not x.dtype.hasobject:
                 facts[f"the values of {argument_name(path)}"] = f"checksum {zlib.crc32(x.tobytes()):08x}"
         own = rng.state_digests(rng.generators_of(device), python=True)
         digests = require_same(job, {**facts, **state}, remedy, own, lambda: {**facts, **module_facts(module)})
-        check_replicas_when_due(job, module)
-    return digests
+        for name, x in late.items():
+            assume_same_values(job, x, f"the values of {name}", remedy)
+        compare_replicas = start_replicas_when_due(job, module)
+    yield digests
+    with modes.unwatched():
+        if late or device.type == "cuda":
+            job.assumptions.collect()
+            require_same(job, {"the call": f"the end of {facts['the call']}"}, remedy)
+        if compare_replicas:
+            compare_replicas()

@@ -25,7 +25,7 @@ from shardplan.comm.agreement import digest
 from shardplan.comm.job import JobMesh
 from shardplan.eager.global_tensor import GlobalTensor, as_global, gather
 from shardplan.engine.batches import Padding
-from shardplan.engine.calls import SAME_BATCH, agree_on_call, module_facts
+from shardplan.engine.calls import SAME_BATCH, agreeing_on_call, module_facts
 from shardplan.engine.current_plan import with_current_parameters
 from shardplan.engine.ddp import check_outside_ddp
 from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
@@ -62,7 +62,6 @@ _thread = _Thread()
 class Setup(NamedTuple):
     plan: PlanSpec
     target: Target
-    device: torch.device
     padding: Padding | None
     """None unless inputs are local."""
     compiled: bool
@@ -77,8 +76,8 @@ class ParallelModel:
         self.setup, self.plan, self.library, self.ignore_pins = setup, plan, library, setup.ignore_pins
         self.job, self.checkpoint_writes = setup.target.job_mesh.job, checkpoint_writes
         self._workspace = _workspace(setup)
-        self.observers = Observers(self.job, setup.device)
-        self.steps = Steps(plan, setup.target, setup.device, self.observers.in_backward)
+        self.observers = Observers(self.job, setup.target.device)
+        self.steps = Steps(plan, setup.target, self.observers.in_backward)
         self.alignments: Any = LRUCache(16)
         self.calls_to_compile = MOST_COMPILED if setup.compiled else 0
         self._digest = f"{digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed))) % (1 << 32):08x}"
@@ -137,16 +136,18 @@ class ParallelModel:
     def _call(
         self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], remedy: str
     ) -> Any:
-        module, device = call.module(), self.setup.device
+        module, device = call.module(), self.setup.target.device
         why = _reason_not_to_record(args, kwargs)
         state = module_facts(module) if why and torch.is_grad_enabled() else {"model.training": module.training}
-        digests = agree_on_call(
-            self.job, module, args, kwargs, {"the model's plan": self._digest, **state}, device, remedy
-        )
-        if self.setup.plan.obstacle and torch.is_grad_enabled():
-            args, kwargs = _split_by_rows(self.plan, self.steps.job_mesh, args, kwargs)
-        generators = rng.generators_of(device)
-        with self.observers.in_forward(), rng.following_first_rank(self.job, generators, True, digests), _in_call():
+        state = {"the model's plan": self._digest, **state}
+        with (
+            agreeing_on_call(self.job, module, args, kwargs, state, device, remedy) as digests,
+            self.observers.in_forward(),
+            rng.following_first_rank(self.job, rng.generators_of(device), True, digests),
+            _in_call(),
+        ):
+            if self.setup.plan.obstacle and torch.is_grad_enabled():
+                args, kwargs = _split_by_rows(self.plan, self.steps.job_mesh, args, kwargs)
             call.was_recorded = why is None
             if why is None:
                 return self._record(call, function, args, kwargs)
@@ -176,7 +177,7 @@ class ParallelModel:
 
 def _workspace(setup: Setup) -> Workspace | None:
     peak = setup.plan.forecast.peak_memory
-    if setup.device.type != "cpu" or setup.target.returns_memory:
+    if setup.target.device.type != "cpu" or setup.target.returns_memory:
         return None
     return Workspace(2 * peak) if 0 < peak <= _ROOMY * (setup.plan.machine.memory or 0) else None
 

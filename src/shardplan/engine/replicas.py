@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from shardplan.comm.agreement import all_gather_ints, require_same
-from shardplan.comm.checksums import checksum
+from shardplan.comm.checksums import start_checksum
 from shardplan.comm.job import Job
 from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.errors import ShardplanError, ranks_text
@@ -22,21 +23,35 @@ _INFERENCE_CALLS = 1024
 _progress: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
 
 
-def check_replicas_when_due(job: Job, module: nn.Module) -> None:
-    """To be called once for each call of `module` that the ranks have agreed on."""
+def start_replicas_when_due(job: Job, module: nn.Module) -> Callable[[], None] | None:
+    """To be called once for each call of `module` that the ranks have agreed on, and its result after that call."""
     calls = _TRAINING_CALLS if torch.is_grad_enabled() else _INFERENCE_CALLS
     _progress[module] = _progress.get(module, 0) + 1 / calls
-    if _progress[module] >= 1:
-        check_replicas(job, module.named_parameters())
+    if _progress[module] < 1:
+        return None
+    finish = _start(job, module.named_parameters())
+
+    def compare() -> None:
+        finish()
         del _progress[module]
+
+    return compare
 
 
 def check_replicas(job: Job, parameters: Iterable[tuple[str, Tensor]]) -> None:
     """Raise on every rank unless all replicas of each named parameter have the same bits. A plain one counts as B."""
+    _start(job, parameters)()
+
+
+def _start(job: Job, parameters: Iterable[tuple[str, Tensor]]) -> Callable[[], None]:
     named = {name: p for name, p in parameters if not nn.parameter.is_lazy(p)}
+    return partial(_compare, job, named, list(map(_start_own_checksum, named.values())))
+
+
+def _compare(job: Job, named: Mapping[str, Tensor], checksums: Sequence[Callable[[], int]]) -> None:
     facts = {"the call": "a comparison of replicas", "the number of parameters": len(named)}
     require_same(job, facts, "Every rank must build the same model.")
-    own = [_own_checksum(p) for p in named.values()]
+    own = [finish() for finish in checksums]
     columns = zip(*all_gather_ints(job, own, "a comparison of replicas"), strict=True)
     apart = {name: ranks for (name, p), each in zip(named.items(), columns, strict=True) if (ranks := _apart(p, each))}
     if apart:
@@ -50,10 +65,10 @@ def check_replicas(job: Job, parameters: Iterable[tuple[str, Tensor]]) -> None:
         )
 
 
-def _own_checksum(p: Tensor) -> int:
+def _start_own_checksum(p: Tensor) -> Callable[[], int]:
     if not isinstance(p, GlobalTensor):
-        return checksum(p)
-    return checksum(p._local) if B in p.sbp else 0
+        return start_checksum(p)
+    return start_checksum(p._local) if B in p.sbp else lambda: 0
 
 
 def _apart(p: Tensor, checksums: Sequence[int]) -> list[int]:

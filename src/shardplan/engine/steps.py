@@ -86,10 +86,8 @@ class Segment:
 
 
 class Steps:
-    def __init__(
-        self, plan: PlanSpec, target: Target, device: torch.device, in_backward: Callable[[bool], Any]
-    ) -> None:
-        self.plan, self.device, self.in_backward = plan, device, in_backward
+    def __init__(self, plan: PlanSpec, target: Target, in_backward: Callable[[bool], Any]) -> None:
+        self.plan, self.device, self.in_backward = plan, target.device, in_backward
         self.target, self.job_mesh = target, target.job_mesh
         self._segments = LRUCache[Tape, Segment](MOST_ENTRIES, lambda each: _weight(len(each.tape.entries)))
         self._families = LRUCache[Any, Family](2 * MOST_ENTRIES, lambda each: each.weight)
@@ -161,7 +159,7 @@ class Template:
 
     def __init__(self, steps: Steps, segment: Segment, which: stitch.Backward, compiled: bool) -> None:
         self.tape, self.which, self._plan = segment.tape, which, steps.plan
-        self._target = steps.target._replace(fused_for=steps.device.type if compiled else None)
+        self._target = steps.target._replace(fused=compiled, replayed=compiled and steps.target.replayed)
         self.digest = hash((segment.digest, *sorted(which.starts), -1, *sorted(which.stops), compiled))
         self.kernels = Kernels(steps.job_mesh, steps.device)
         self.stitched = stitch.stitch(self.tape, which)
@@ -227,8 +225,9 @@ class Step:
         if self.tape is not template.tape:
             self._kernels = Kernels(self.job_mesh, steps.device, template.kernels)
             self._match(stitched, [*template.forward.program.actions, *backward.program.actions])
-        self.forward = template.forward.bound(self._resizing, self._kernels)
-        self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels)}
+        repeats = self.tape is template.tape
+        self.forward = template.forward.bound(self._resizing, self._kernels, repeats)
+        self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels, repeats)}
 
     def _same_sizes(self) -> Resizing:
         return Resizing(self._plan.mesh, self._plan.machine)
@@ -294,7 +293,7 @@ class Step:
         graph = dataclasses.replace(stitched.graph, outputs=values, plain=frozenset())
         step = _lowered(self._plan, graph, {value: forward.inputs[value] for value in stitched.sources}, forward)
         orders = [memory_order(graph.values[value].shape, graph.strides[value]) for value in values]
-        drawing = Forward(step, split_phases(step), Target(self.job_mesh, None, False), stitched.sources, orders)
+        drawing = Forward(step, split_phases(step), Target(self.job_mesh, self._device), stitched.sources, orders)
         with torch.no_grad():
             results = iter(drawing.bound(self._same_sizes(), self._kernels)(tensors, keys)[0].values())
         return {node.draw: [next(results) for _ in node.outputs] for node in nodes if node.draw}

@@ -26,7 +26,7 @@ from shardplan.comm.agreement import require_same
 from shardplan.comm.job import JobMesh
 from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.eager.meta import GlobalMeta, dense_meta
-from shardplan.eager.plain import count_as_whole
+from shardplan.eager.plain import compare_after, count_as_whole
 from shardplan.errors import ShardplanError
 from shardplan.executor.deferred import Debt, Deferred
 from shardplan.executor.step import Backward, Forward, Held
@@ -167,6 +167,7 @@ class _Run:
             raise ShardplanError(
                 "This call's backward has run already, and freed what it saved. Pass retain_graph=True the first time."
             )
+        compare_after(self.step.job_mesh.job, backward_number())
         for position, grad in tangents.items():
             if not isinstance(grad, GlobalTensor):
                 count_as_whole(self.step.job_mesh.job, grad, f"the gradient of the model's output {position}")

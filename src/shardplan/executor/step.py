@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from shardplan.comm.job import JobMesh
 from shardplan.eager.global_tensor import shard_of, wrap
 from shardplan.eager.meta import dense_meta
+from shardplan.executor.replay import Replay, Run, is_replayable
 from shardplan.interpreter.kernels import Kernels, in_memory_order
-from shardplan.interpreter.loop import Kernel, Loop
+from shardplan.interpreter.loop import Loop
 from shardplan.layout.rule import TensorSpec
 from shardplan.layout.sbp import Layout
 from shardplan.layout.shards import Shape
@@ -54,30 +56,36 @@ class Target(NamedTuple):
     """What programs are made for."""
 
     job_mesh: JobMesh
-    fused_for: str | None
-    """As for `finalize`."""
-    returns_memory: bool
+    device: torch.device
+    returns_memory: bool = False
     """As for `Loop`."""
+    fused: bool = False
+    replayed: bool = False
+    """Whether a program may run as a CUDA graph."""
 
 
 class _Phase:
     def __init__(self, step: LoweredStep, program: Program, target: Target) -> None:
         self._graph, self._job_mesh = step.graph, target.job_mesh
-        self.program = finalize(program, step.mesh, target.fused_for)
+        self.program = finalize(program, step.mesh, target.device.type, target.fused)
         self._loop = Loop(self.program, target.returns_memory)
         self._constants = {step.inputs[value]: x for value, x in step.graph.constants.items()}
         self._takes: dict[int, tuple[Register, Port]] = {}
         """By the position of a source or an output."""
         self._gives: dict[int, Port] = {}
-        self._kernels: Sequence[Kernel] = ()
+        self._run: Run
+        self._device, self._replayed = target.device, target.replayed and is_replayable(program)
+        self._fixed = {step.inputs[value] for value in step.graph.parameters.values()} | set(self._constants)
+        """The inputs that lie in the same place at each run."""
+        self._handed = 0
 
     def _port(self, value: int, layout: Layout, **more: Any) -> Port:
         spec = self._graph.values[value]
         fields = {"order": memory_order(spec.shape, self._graph.strides[value]), **more}
         return Port(spec, layout=layout, job_mesh=self._job_mesh, **fields)
 
-    def bound(self, resizing: Resizing, kernels: Kernels) -> Self:
-        """A copy that can run, at the sizes of `resizing`."""
+    def bound(self, resizing: Resizing, kernels: Kernels, repeats: bool = False) -> Self:
+        """A copy that can run, at the sizes of `resizing`. With `repeats`, those are expected again and again."""
 
         @cache
         def resized(port: Port) -> Port:
@@ -87,7 +95,10 @@ class _Phase:
         phase._constants = {register: resizing.constant(x) for register, x in self._constants.items()}
         phase._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
         phase._gives = {at: resized(port) for at, port in self._gives.items()}
-        phase._kernels = [kernels(resizing.action(action)) for action in self.program.actions]
+        phase._run = partial(self._loop.run, [kernels(resizing.action(action)) for action in self.program.actions])
+        if repeats and self._replayed:
+            fixed = {at for at, register in enumerate(self.program.inputs) if register in self._fixed}
+            phase._run = Replay(phase._run, self._job_mesh.job, self._device, fixed, self._handed)
         return phase
 
 
@@ -122,13 +133,13 @@ class Forward(_Phase):
         }
         saved_memories = {self.owner.get(register, register) for register in self.saved}
         self.saved_outputs = {at for at, memory in self.output_memories.items() if memory in saved_memories}
-        self.inputs = phases.inputs
+        self.inputs, self._handed = phases.inputs, len(step.outputs)
 
     def __call__(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> tuple[dict[int, Tensor], Held, Held]:
         """The outputs by position; the inputs, which serve any backward; and what the planned one needs."""
         inputs: Held = {register: port.shard(tensors[at]) for at, (register, port) in self._takes.items()}
         inputs |= {**self._constants, KEYS: keys}
-        results = self._loop.run(self._kernels, [inputs[register] for register in self.program.inputs])
+        results = self._run([inputs[register] for register in self.program.inputs])
         saved = dict(zip(self.saved, results[len(results) - len(self.saved) :], strict=True))
         return {at: port.tensor(results[at]) for at, port in self._gives.items()}, inputs, saved
 
@@ -145,6 +156,7 @@ class Backward(_Phase):
     ) -> None:
         """`ends` has the position of each value that may get a gradient. Those that are `plain` get a plain one."""
         super().__init__(step, program, target)
+        self._fixed.update(forward.saved)
         for at, register in step.tangents.items():
             self._takes[at] = register, self._port(step.graph.tangents[at], step.sharding.outputs[at])
         shared = _shared(step.gradients.values(), program)
@@ -164,7 +176,7 @@ class Backward(_Phase):
             held[register] = port.shard(tangents.pop(at))
         arguments = [held[self.renamed.get(register, register)] for register in self.program.inputs]
         held.clear()
-        results = self._loop.run(self._kernels, arguments)[::-1]
+        results = self._run(arguments)[::-1]
         arguments.clear()
         return {at: port.tensor(results.pop()) for at, port in self._gives.items()}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,3 +27,9 @@ def checked_device(wanted: Any) -> torch.device:
         if device.type == "cuda" and torch.cuda.is_available():
             return default_device() if device.index is None else device
     raise ShardplanError(f'The device {wanted} can\'t be used here. Choose "cpu", or with a GPU, "cuda".')
+
+
+def uploaded(numbers: Sequence[int], device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """A copy from ordinary memory would wait for all that the GPU has yet to do."""
+    on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardplan._torch import schema
 from shardplan.comm import rng, transfers
 from shardplan.comm.job import JobMesh
+from shardplan.comm.transfer import Finish, Transfer
 from shardplan.interpreter.compiled import Compiled, interpret
 from shardplan.interpreter.loop import Kernel
 from shardplan.ir.graph import Call
@@ -47,7 +48,7 @@ class Kernels:
             case Compute():
                 return self._compute(action)
             case Convert():
-                return partial(self._transfer(action).run, self._job_mesh)
+                return partial(transfers.run, self._job_mesh, self._transfer(action))
             case Start(converts):
                 return partial(_start, self._job_mesh, list(map(self._transfer, converts)))
             case Wait():
@@ -87,9 +88,8 @@ class Kernels:
             self._shards[key] = Shard(bound, signature, job_mesh.mesh, job_mesh.coordinate, peers)
         return self._shards[key]
 
-    def _transfer(self, action: Convert) -> transfers.Transfer:
-        mesh, coordinate = self._job_mesh.mesh, self._job_mesh.coordinate
-        return transfers.Transfer(action.step, action.spec.shape, mesh, coordinate, action.order)
+    def _transfer(self, action: Convert) -> Transfer:
+        return action.transfer(self._job_mesh.mesh, self._job_mesh.coordinate)
 
 
 def in_memory_order(local: Tensor, order: Shape) -> Tensor:
@@ -121,13 +121,11 @@ def _draw(run: Kernel, key: int, numbers: tuple[int, ...], device: torch.device,
         return run(*tensors)
 
 
-def _start(
-    job_mesh: JobMesh, batch: Sequence[transfers.Transfer], *shards: Tensor, donate: bool = False
-) -> transfers.Finish:
+def _start(job_mesh: JobMesh, batch: Sequence[Transfer], *shards: Tensor, donate: bool = False) -> Finish:
     return transfers.start(job_mesh, batch, shards, donate)
 
 
-def _wait(wait: transfers.Finish) -> Any:
+def _wait(wait: Finish) -> Any:
     results = wait()
     return results[0] if len(results) == 1 else results
 

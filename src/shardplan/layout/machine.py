@@ -31,6 +31,8 @@ class MachineSpec:
     """Operations a second in a float32 convolution."""
     half_precision_gain: Positive = 1.0
     """How many times faster both are in bfloat16 or float16."""
+    conv_half_precision_gain: Positive | None = None
+    """The same for convolutions, if it differs: on a GPU, those use TF32 in float32 already."""
     memory_bandwidth: Positive = 10e9
     """Bytes a second that a pointwise op reads and writes."""
     allocation_bandwidth: Positive | None = None
@@ -76,11 +78,18 @@ class MachineSpec:
         return hash((self.matmul_rate, self.local_bandwidth, self.remote_bandwidth))
 
     def link(self, mesh: Mesh, axis: int, collective: str = "") -> tuple[float, float]:
-        """The latency and bandwidth of `axis`: the local ones if none of its groups crosses a machine's edge."""
+        """The latency and bandwidth of `axis`: the local ones if none of its groups crosses a machine's edge.
+
+        NCCL's rings use the network cards of all the members that a group has on a machine.
+        """
         together = self.ranks_per_machine
         if together is None or mesh.size <= together or together % math.prod(mesh.shape[axis:]) == 0:
             return self.collectives.get(f"local {collective}", (self.local_latency, self.local_bandwidth))
-        return self.collectives.get(f"remote {collective}", (self.remote_latency, self.remote_bandwidth))
+        latency, bandwidth = self.collectives.get(f"remote {collective}", (self.remote_latency, self.remote_bandwidth))
+        if self.device == "cuda" and collective != "all-to-all":
+            cards = together // math.prod(mesh.shape[axis + 1 :])
+            bandwidth = max(bandwidth, min(cards * bandwidth, self.local_bandwidth))
+        return latency, bandwidth
 
 
 NOMINAL = MachineSpec()

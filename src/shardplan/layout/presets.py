@@ -1,35 +1,60 @@
 """Clusters of GPUs, from their makers' figures."""
 
+from typing import NamedTuple
+
 from shardplan.checks import check_names
 from shardplan.layout.machine import MachineSpec
 
 _REACHED = 0.7
-# Float32 and dense bfloat16 operations a second, then bytes a second: of memory, of NVLink each way, of the network.
-# The first four are NVIDIA's, as listed at glennklockwood.com/garden/processors. The last assumes a card for each GPU.
-_PRESETS = {
-    "a100": (19.5e12, 312e12, 2.039e12, 300e9, 200e9 / 8),
-    "h100": (66.9e12, 989.4e12, 3.35e12, 450e9, 400e9 / 8),
+_RESERVED = 5 << 30
+"""For the CUDA context and NCCL's buffers, which took 4.3 GB on 8 H100s in github.com/NVIDIA/nccl/issues/1685."""
+
+
+class _Card(NamedTuple):
+    """docs/plans.md gives the sources."""
+
+    name: str
+    memory: float
+    float32: float
+    """Dense operations a second."""
+    tf32: float
+    half: float
+    memory_bandwidth: float
+    """Bytes a second."""
+    nvlink: float
+    """Each way."""
+    network: float
+    """This assumes a network card for each GPU."""
+
+
+_CARDS = {
+    "a100": _Card("A100 SXM 80 GB", 80e9, 19.5e12, 156e12, 312e12, 2.039e12, 300e9, 200e9 / 8),
+    "h100": _Card("H100 SXM 80 GB", 80e9, 66.9e12, 494.7e12, 989.4e12, 3.35e12, 450e9, 400e9 / 8),
+    "h200": _Card("H200 SXM", 141e9, 66.9e12, 494.7e12, 989.4e12, 4.8e12, 450e9, 400e9 / 8),
+    "b200": _Card("HGX B200", 180e9, 80e12, 1100e12, 2250e12, 8e12, 900e9, 400e9 / 8),
 }
 
 
-def preset(name: str) -> MachineSpec:
-    check_names([key := str(name).lower()], _PRESETS, "preset")
-    float32, half, memory_bandwidth, nvlink, network = _PRESETS[key]
+def preset(name: str, tf32: bool = False) -> MachineSpec:
+    check_names([key := str(name).lower()], _CARDS, "preset")
+    card = _CARDS[key]
+    matmul_peak = card.tf32 if tf32 else card.float32
     return MachineSpec(
-        source=f"published figures for the {key.upper()} SXM 80 GB, at an assumed {_REACHED:.0%} of each peak",
+        source=f"published figures for the {card.name}, at an assumed {_REACHED:.0%} of each peak",
         device="cuda",
-        matmul_rate=_REACHED * float32,
-        conv_rate=_REACHED * float32,
-        half_precision_gain=half / float32,
-        memory_bandwidth=_REACHED * memory_bandwidth,
-        optimizer_rate=_REACHED * memory_bandwidth / (20 * 4),
+        matmul_rate=_REACHED * matmul_peak,
+        conv_rate=_REACHED * card.tf32,
+        half_precision_gain=card.half / matmul_peak,
+        conv_half_precision_gain=card.half / card.tf32,
+        memory_bandwidth=_REACHED * card.memory_bandwidth,
+        optimizer_rate=_REACHED * card.memory_bandwidth / (20 * 4),
         transfer_cost=10e-6,
         local_latency=10e-6,
-        local_bandwidth=_REACHED * nvlink,
+        local_bandwidth=_REACHED * card.nvlink,
         remote_latency=50e-6,
-        remote_bandwidth=_REACHED * network,
+        remote_bandwidth=_REACHED * card.network,
         hidden_share=0.8,
         ranks_per_machine=8,
-        memory=80 * 10**9,
-        reserved_memory=2**31,
+        memory=int(card.memory),
+        reserved_memory=_RESERVED,
     )

@@ -205,8 +205,10 @@ class BoundRule:
         if self.rule.kind in ("memory", "view"):
             return machine.op_overhead + work * per_entry
         local = self.local_sizes(signature, mesh)
-        rate = machine.matmul_rate if self.rule.kind == "matmul" else machine.conv_rate
-        rate *= machine.half_precision_gain if self.inputs and self.inputs[0].dtype.itemsize == 2 else 1
+        rate, gain = machine.matmul_rate, machine.half_precision_gain
+        if self.rule.kind == "conv":
+            rate, gain = machine.conv_rate, machine.conv_half_precision_gain or gain
+        rate *= gain if self.inputs and self.inputs[0].dtype.itemsize == 2 else 1
         return machine.op_overhead + work / rate + (sum(local.inputs) + sum(local.outputs)) * per_entry
 
     def hidden_bytes(self, signature: Signature, mesh: Mesh) -> tuple[int, int]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardplan.host.devices import uploaded
 from shardplan.kernels.number_count.op import number_count
 from shardplan.moe.routing import by_slot, expert_slots
 from shardplan.ops.kernel import Peers, Shard
@@ -24,22 +26,19 @@ class _Hop(NamedTuple):
     """Sorts what has arrived, for the next hop or for the experts."""
 
 
-def _grouped(ids: Tensor, experts: Sequence[int], total: int) -> tuple[Tensor, list[int]]:
-    """The positions of the ids of `experts`, in that order, and how many each has."""
-    if not experts:
-        return ids.new_empty(0, dtype=torch.int64), []
+def _in_order(ids: Tensor, experts: Sequence[int], total: int, count: int) -> Tensor:
+    """The positions of the `count` ids that name one of `experts`, in the order of those."""
     table = [len(experts)] * (total + 1)
     for place, expert in enumerate(experts):
         table[expert] = place
-    slot = torch.tensor(table, device=ids.device)[expert_slots(ids, total)]
-    counts = number_count(slot, len(experts)).tolist()
-    return by_slot(slot, len(experts))[: sum(counts)], counts
+    return by_slot(uploaded(table, ids.device)[expert_slots(ids, total)], len(experts))[:count]
 
 
 class TokenDispatch:
     """Where the experts are split and the tokens are not, a rank takes the routes to its own experts.
 
-    On each axis that splits both, rows travel to the rank that holds their expert, one axis after another.
+    On each axis that splits both, rows travel to the rank that holds their expert, one axis after another. All sizes
+    follow from one table of the ranks' counts, which is all that the host reads from a GPU.
     """
 
     def __init__(self, ids: Tensor, experts: int, shard: Shard | None) -> None:
@@ -52,22 +51,28 @@ class TokenDispatch:
         mine = list(range(experts))
         for axis in holders.keys() - axes:
             mine = held(axis, mine)
-        orders, sizes = [], []
-        for axis in axes:
+        table = number_count(ids, experts)
+        for axis in reversed(axes):
             assert shard is not None
-            peers = shard.peers[axis]
+            table = shard.peers[axis].stack(table)
+        counts = table.cpu().numpy()  # By the ranks on each axis that rows have yet to cross, and then by expert.
+        own = [shard.coordinate[axis] for axis in axes if shard]
+        orders, sizes = [], []
+        for hop, axis in enumerate(axes):
+            assert shard is not None
             mine.sort(key=holders[axis].__getitem__)
-            order, counts = _grouped(ids, mine, experts)
-            everyones = peers.stack(order.new_tensor(counts))
-            targets = order.new_tensor([holders[axis][expert] for expert in mine])
-            arriving, mine = everyones[:, targets == shard.coordinate[axis]], held(axis, mine)
-            ids = order.new_tensor(mine * len(everyones)).repeat_interleave(arriving.flatten())
-            sent = order.new_zeros(len(everyones)).index_add_(0, targets, everyones[shard.coordinate[axis]])
-            orders.append(order)
-            sizes.append((peers, sent.tolist(), arriving.sum(1).tolist()))
-        order, self.counts = _grouped(ids, mine, experts)
+            everyones = np.stack([each[tuple(own[hop + 1 :])] for each in counts])
+            leaving = everyones[own[hop], mine]
+            orders.append(_in_order(ids, mine, experts, int(leaving.sum())))
+            sent = np.bincount(np.array(holders[axis])[mine], leaving, len(everyones)).astype(np.int64)
+            mine, counts = held(axis, mine), counts.sum(0)
+            arriving = everyones[:, mine]
+            labels, repeats = (uploaded(x, ids.device) for x in (mine * len(everyones), arriving.flatten().tolist()))
+            ids = labels.repeat_interleave(repeats, output_size=int(arriving.sum()))
+            sizes.append((shard.peers[axis], sent.tolist(), arriving.sum(1).tolist()))
+        self.counts: list[int] = counts[mine].tolist()
         """The rows for each of this rank's experts."""
-        self._first, *later = *orders, order
+        self._first, *later = *orders, _in_order(ids, mine, experts, sum(self.counts))
         self._hops = [_Hop(*each, order) for each, order in zip(sizes, later, strict=True)]
         self.travels = bool(axes)
 

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardplan.errors import ShardplanError
-from shardplan.host.memory import new_buffer
 from shardplan.kernels.library import define
 from shardplan.moe.dispatch import TokenDispatch
 from shardplan.moe.grouped import blocks
@@ -68,7 +67,7 @@ def forward(
     routes, activate, width = _routes(shard, ids, up), ACTIVATIONS[activation][0], down.shape[2]
     rows, scales, kept = routes.dispatch(x), routes.dispatch_each(weights), []
     out = torch.empty_like(rows) if keep and routes.travels else rows
-    for block in blocks(routes.counts, up):
+    for block in blocks(routes.counts, up, down):
         hidden = block.times(rows[block.rows], up.mT)
         active = activate(hidden[:, :width])
         if up.shape[1] > width:
@@ -102,9 +101,9 @@ def backward(
     rows = routes.dispatch(x) if kept.rows is None else kept.rows
     grads, scale_grads = routes.dispatch(grad), torch.empty_like(kept.scales)
     up_grad, down_grad = (
-        new_buffer(w, w.shape) if on else None for w, on in zip((up, down), output_mask[2:], strict=True)
+        w.new_empty(w.shape) if on and not len(w) else None for w, on in zip((up, down), output_mask[2:], strict=True)
     )
-    for index, block in enumerate(blocks(routes.counts, up)):
+    for index, block in enumerate(blocks(routes.counts, up, down)):
         inputs, outer, scales = rows[block.rows], grads[block.rows], kept.scales[block.rows]
         hidden = kept.hidden[index] if kept.hidden else block.times(inputs, up.mT)
         first, second, gated = hidden[:, :width], hidden[:, width:], up.shape[1] > width
@@ -112,8 +111,8 @@ def backward(
         active = gate * second if gated else gate
         if output_mask[1]:
             torch.sum(inner * active, 1, keepdim=True, dtype=scales.dtype, out=scale_grads[block.rows])
-        if down_grad is not None:
-            block.outer(outer, active.mul_(scales), down_grad)
+        if output_mask[3]:
+            down_grad = block.outer(outer, active.mul_(scales), down_grad, len(down))
         inner.mul_(scales)
         if gated:
             hidden_grad = torch.empty_like(hidden)
@@ -121,8 +120,8 @@ def backward(
             hidden_grad[:, :width] = derive(inner.mul_(second), first)
         else:
             hidden_grad = derive(inner, first)
-        if up_grad is not None:
-            block.outer(hidden_grad, inputs, up_grad)
+        if output_mask[2]:
+            up_grad = block.outer(hidden_grad, inputs, up_grad, len(up))
         if output_mask[0]:
             block.times(hidden_grad, up, outer)
     return (

@@ -5,16 +5,18 @@ Factors: b is the batch, h the key-value heads, r the query heads for each of th
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard, zero_results
 from shardplan.ops.notation import Named, Outputs, call_with, pattern, tensor_argument_names
-from shardplan.ops.registry import aten, rule
+from shardplan.ops.registry import aten, kernel_overrides, rule
 from shardplan.ops.samples import Sample, sample
 
 CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -49,10 +51,7 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
     def local(shard: Shard, *tensors: Tensor) -> Any:
         if shard.empty:
             return zero_results(tuple(outputs), shard, tensors[0].device)
-        aligned = [
-            _aligned(t) if name == "attn_bias" and t is not None else t for name, t in zip(names, tensors, strict=True)
-        ]
-        return call_with(op, named, aligned)
+        return call_with(op, named, tensors)
 
     # The forward is two products for each query and key; the backward is five.
     per_pair = 2 * (3 * key.shape[3] + 2 * value.shape[3] if backward else key.shape[3] + value.shape[3])
@@ -74,6 +73,13 @@ def _aligned(bias: Tensor) -> Tensor:
     if all(stride % 8 == 0 for stride in bias.stride()[:-1]):
         return bias
     return torch.nn.functional.pad(bias, (0, -bias.shape[-1] % 8))[..., : bias.shape[-1]]
+
+
+def _with_aligned_bias(op: Op, *args: Any, **kwargs: Any) -> Any:
+    named = schema.named_arguments(op, args, kwargs)
+    bias = named["attn_bias"]
+    args, kwargs = schema.call_form(op, {**named, "attn_bias": bias if bias is None else _aligned(bias)})
+    return op(*args, **kwargs)
 
 
 _Q, _KV, _LSE = (3, 4, 5, 8), (3, 2, 6, 8), (3, 4, 5)
@@ -103,3 +109,5 @@ _SAMPLES: dict[Op, list[Sample]] = {
 }
 for _op, _samples in _SAMPLES.items():
     rule(_op, samples=_samples)(attention)
+    if "attn_bias" in tensor_argument_names(_op):
+        kernel_overrides[_op] = partial(_with_aligned_bias, _op)

@@ -78,13 +78,15 @@ class Draft:
             yield Cost(module, *self._op_seconds[key])
 
     def _conversion(self, convert: Convert, module: str) -> Cost:
-        seconds = self._pricing.step(convert.step, convert.overlapped)
+        seconds = self._pricing.step(convert.step, convert.spec, convert.overlapped)
         return Cost(module, 0.0, seconds) if convert.step.kind.communicates else Cost(module, seconds, 0.0)
 
     def finish(self, regathered: Sequence[str] = (), recomputed: Sequence[ModuleRun] = ()) -> tuple[PlanSpec, Phases]:
         """Time and memory are counted without fusion, which a call may or may not get."""
         phases, pricing = split_phases(self.step, regathered, recomputed), self._pricing
-        forward, backward = (finalize(each, pricing.mesh) for each in (phases.forward, phases.backward))
+        forward, backward = (
+            finalize(each, pricing.mesh, pricing.machine.device) for each in (phases.forward, phases.backward)
+        )
         instructions = (*forward.instructions, *backward.instructions)
         times: dict[str, tuple[float, float]] = {}
         for module, compute, communication in (cost for each in instructions for cost in self.costs(each)):

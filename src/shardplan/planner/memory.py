@@ -23,6 +23,8 @@ _HOST_BYTES_AN_OP = 16 << 10
 """What tracing, planning and lowering leave in resident memory; see benchmarks/predictions.py."""
 _LLVM_BYTES = 80 << 20
 """What compiling a tuned CPU kernel adds to that. Products are compiled before the first step, and don't count."""
+_GAPS_ON_GPU = 0.16
+"""What torch's caching allocator reserves beyond the tensors, as a share of those; see tests/test_fake_cuda.py."""
 
 
 class Memory(NamedTuple):
@@ -60,14 +62,15 @@ def _hidden_bytes(instruction: Instruction, mesh: Mesh) -> tuple[int, int]:
     return bind(action.call).hidden_bytes(action.signature, mesh) if isinstance(action, Compute) else (0, 0)
 
 
-def _spans(program: Program, size: Callable[[Register], int], mesh: Mesh) -> list[_Span]:
+def _spans(program: Program, size: Callable[[Register], int], plan: PlanSpec) -> list[_Span]:
     """Of all that the program allocates."""
+    mesh = plan.mesh
     spans, ends = [], lifetimes(program)
     results = {each.inputs[0]: each.outputs for each in program.instructions if isinstance(each.action, Wait)}
     for time, each in enumerate(program.instructions):
         if isinstance(each.effect, Start):  # It allocates the results that its wait hands over.
             (handle,) = each.outputs
-            held = sum(map(size, results[handle])) + staging_bytes(each.effect, mesh)
+            held = sum(map(size, results[handle])) + staging_bytes(each.effect, mesh, plan.machine.device)
             spans.append(_Span(handle, time, ends[handle], held))
         elif not each.is_view:
             # What takes over another's memory is counted from when the other is not.
@@ -101,7 +104,7 @@ def forecast_memory(step: LoweredStep, phases: Phases, forward: Program, backwar
     for register in phases.saved:
         if (memory := forward.owner(register)) not in phases.inputs:
             until[memory] = max(until.get(memory, 0), ends[register])
-    spans = [*_spans(backward, size, step.mesh), *(_Span(each, 0, last, size(each)) for each, last in until.items())]
+    spans = [*_spans(backward, size, plan), *(_Span(each, 0, last, size(each)) for each, last in until.items())]
     # On CPU an optimizer takes one parameter at a time, and on a GPU all at once.
     temporaries = (
         cost.temporaries * max(trained, default=0)
@@ -109,7 +112,7 @@ def forecast_memory(step: LoweredStep, phases: Phases, forward: Program, backwar
         else sum(trained) * bool(cost.temporaries)
     )
     curves = {
-        "forward": _curve(_spans(forward, size, step.mesh), len(forward.instructions)),
+        "forward": _curve(_spans(forward, size, plan), len(forward.instructions)),
         "backward": _curve(spans, end),
         "optimizer": [sum(trained) + sum(map(size, outputs)) + temporaries],
     }
@@ -126,6 +129,8 @@ def forecast_memory(step: LoweredStep, phases: Phases, forward: Program, backwar
     if (reserved := plan.machine.reserved_memory) and plan.machine.device == "cpu":
         tuned = bool(plan.compressed) or any(node.call.op.namespace == "shardplan" for node in graph.nodes)
         reserved += _HOST_BYTES_AN_OP * len(graph.nodes) + _LLVM_BYTES * tuned
+    if plan.machine.device == "cuda":
+        parts["gaps between the allocator's blocks"] = int(_GAPS_ON_GPU * sum(parts.values()))
     # A small model also touches less of the libraries.
     parts["the process itself"] = min(reserved, sum(parts.values()) // 3)
     base = sum(parts.values()) - most

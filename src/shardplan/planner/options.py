@@ -14,6 +14,7 @@ from shardplan.ir.config import Strategy
 from shardplan.ir.graph import Graph
 from shardplan.layout.sbp import B, Layout, P, S
 from shardplan.layout.signatures import Choice, Split
+from shardplan.ops.registry import aten
 from shardplan.planner.sites import Role, Site
 
 _MOST_SPLITS = 12
@@ -77,6 +78,20 @@ def weights(graph: Graph, sites: Sequence[Site], least_dims: int = 0) -> set[int
     return found
 
 
+def _narrowing(graph: Graph, sites: Sequence[Site], weights: set[int]) -> set[int]:
+    """The ops that cast a weight to a narrower dtype, as under autocast, and the views before those."""
+    found, taken = set(), set[int]()
+    for site in reversed(sites):
+        if site.role is Role.OP and len(site.takes) == 1 and site.takes[0] in weights:
+            before, after = site.bound.inputs[0], site.bound.outputs
+            is_cast = graph.nodes[site.index].call.op is aten._to_copy.default
+            is_view = site.bound.rule.kind == "view" and not taken.isdisjoint(site.gives)
+            if is_view or (is_cast and after[0].dtype.itemsize < before.dtype.itemsize):
+                found.add(site.index)
+                taken.update(site.takes)
+    return found
+
+
 def options_for(
     graph: Graph, sites: Sequence[Site], strategy: Strategy, pinned: Mapping[str, Layout]
 ) -> list[list[Choice]]:
@@ -86,6 +101,7 @@ def options_for(
     by_batch = strategy in ("data", "zero")
     batch = dict.fromkeys(batch_arguments(graph), S(0))
     whole = weights(graph, sites)
+    on_shards = _narrowing(graph, sites, whole) if strategy == "zero" else set()
     sums: set[int] = set()
     result = []
     for site, splits in zip(sites, useful_splits(graph, sites, pinned), strict=True):
@@ -97,7 +113,7 @@ def options_for(
                 options = [None]
             elif strategy != "auto" and (ndim := bound.outputs[0].ndim) >= 2:
                 options = [*splits] or [Split(bound.dims[-1][ndim - 1][0])]
-        elif by_batch:
+        elif by_batch and (site.role is not Role.OP or site.index not in on_shards):
             carried = (bound.split_for(i, batch[value]) for i, value in enumerate(site.takes) if value in batch)
             if split := next(filter(None, carried), None):
                 options = [split]

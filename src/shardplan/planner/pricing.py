@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from shardplan.comm.transfer import rounds_on_the_way
 from shardplan.ir.compression import INDEX_BYTES, Compression, goes_dense
 from shardplan.ir.config import Config
 from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES, OPTIMIZERS
@@ -11,7 +12,7 @@ from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import RouteStep, route
 from shardplan.layout.rule import TensorSpec
-from shardplan.layout.sbp import Layout
+from shardplan.layout.sbp import Layout, P
 from shardplan.layout.shards import local_shape
 from shardplan.layout.signatures import Compressed, Signature
 from shardplan.planner.sites import Role, Site
@@ -95,13 +96,16 @@ class Pricing:
         wait = latency if self.config.wait_time is None else self.config.wait_time
         return self._transfer_cost + (0.0 if hidden else wait)
 
-    def step(self, step: RouteStep, overlapped: bool) -> float:
+    def step(self, step: RouteStep, spec: TensorSpec, overlapped: bool) -> float:
         """`overlapped` is for a step off the critical path, such as a gradient's, which travels while ops run."""
         if not step.kind.communicates:
             return step.time
         hidden = overlapped and self.config.overlap
-        return self._fixed(step.latency, hidden) + (step.time - step.latency) * (1 - hidden * self.machine.hidden_share)
+        sending = (step.time - step.latency) * (1 - hidden * self.machine.hidden_share)
+        if overlapped and self.machine.device == "cuda" and step.source[step.axis] is P:
+            sending *= 1 + rounds_on_the_way(spec.dtype, self.mesh.shape[step.axis])  # They travel in float32.
+        return self._fixed(step.latency, hidden) + sending
 
     def conversion(self, spec: TensorSpec, source: Layout, target: Layout, overlapped: bool) -> float:
         steps = route(spec.shape, spec.dtype.itemsize, source, target, self.mesh, self.machine).steps
-        return sum((self.step(each, overlapped) for each in steps), 0.0)
+        return sum((self.step(each, spec, overlapped) for each in steps), 0.0)

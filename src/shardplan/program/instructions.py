@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from shardplan.comm.transfer import Transfer
 from shardplan.ir.graph import Call
+from shardplan.layout.mesh import Coordinate, Mesh
 from shardplan.layout.routes import RouteStep
 from shardplan.layout.rule import TensorSpec
 from shardplan.layout.sbp import Layout, layout_text
@@ -61,6 +63,10 @@ class Convert:
     step: RouteStep
     overlapped: bool = False
     """Whether it is off the critical path, as for a weight or a finished gradient."""
+
+    def transfer(self, mesh: Mesh, coordinate: Coordinate) -> Transfer:
+        """A gradient's terms are added in float32. An activation's are not worth twice the bytes."""
+        return Transfer(self.step, self.spec.shape, mesh, coordinate, self.order, wide=self.overlapped)
 
     def __str__(self) -> str:
         return f"{self.step.kind.value}[axis {self.step.axis}]"

@@ -9,9 +9,8 @@ from shardplan.program.liveness import with_donation, with_frees
 from shardplan.program.schedule import schedule
 
 
-def finalize(program: Program, mesh: Mesh, fused_for: str | None = None) -> Program:
-    """With `fused_for`, which is a type of device, runs of ops are fused."""
-    program = schedule(program, mesh)
-    if fused_for is not None:
-        program = fuse(program, mesh, fused_for)
+def finalize(program: Program, mesh: Mesh, device_type: str, fused: bool = False) -> Program:
+    program = schedule(program, mesh, device_type)
+    if fused:
+        program = fuse(program, mesh, device_type)
     return with_frees(with_donation(program))

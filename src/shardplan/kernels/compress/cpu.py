@@ -1,4 +1,4 @@
-"""`reference.sweep`, reading and writing each tensor once."""
+"""`reference.accumulate`, and the positions over a threshold, reading and writing each tensor once."""
 
 from __future__ import annotations
 

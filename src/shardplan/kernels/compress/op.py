@@ -1,9 +1,8 @@
-"""An exact top-k in one pass over memory. A sample only proposes the threshold above which candidates are collected."""
+"""An exact top-k on CPU, in one pass over memory. A sample only proposes the threshold for the candidates."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from shardplan.kernels.compress import reference
 from shardplan.kernels.compress.reference import Operands, Update, magnitudes
-from shardplan.kernels.library import runs_triton
 
 _HITS = 16
 """How many of the k largest entries a sample should hold."""
@@ -25,7 +23,9 @@ def compress(operands: Operands, update: Update, k: int) -> tuple[Tensor, Tensor
 
     Gives their positions and values. The velocity and the residual are 0 there afterwards.
     """
-    residual, sweep = operands.residual, _sweep_for(operands.residual)
+    from shardplan.kernels.compress.cpu import sweep  # LLVM takes time and memory to import.
+
+    residual = operands.residual
     sample = _sample(operands, update, k)
     expected = len(sample) * k / len(residual)
     rank, pending = math.ceil(expected + _DEVIATIONS * math.sqrt(expected)), True
@@ -37,28 +37,12 @@ def compress(operands: Operands, update: Update, k: int) -> tuple[Tensor, Tensor
         if len(found) >= k:
             break
         rank, pending = rank * 8, False
-    values = residual.index_select(0, found)
     if len(found) > k:
-        sizes = magnitudes(values)
+        sizes = magnitudes(residual.index_select(0, found))
         kept = sizes > (least := _largest(sizes, k))
         kept[(sizes == least).nonzero()[: k - int(kept.count_nonzero()), 0]] = True
-        found, values = found.index_select(0, chosen := kept.nonzero()[:, 0]), values.index_select(0, chosen)
-    for each in (residual, operands.velocity):
-        if each is not None:
-            each.index_fill_(0, found, 0)
-    return found, values
-
-
-def _sweep_for(x: Tensor) -> Callable[[Operands, Update | None, int], Tensor]:
-    if runs_triton(x):
-        from shardplan.kernels.compress import gpu
-
-        return gpu.sweep
-    if x.is_cpu:
-        from shardplan.kernels.compress import cpu
-
-        return cpu.sweep
-    return reference.sweep
+        found = found.index_select(0, kept.nonzero()[:, 0])
+    return found, reference.take(operands, found)
 
 
 def _sample(operands: Operands, update: Update, k: int) -> Tensor:
@@ -73,10 +57,8 @@ def _sample(operands: Operands, update: Update, k: int) -> Tensor:
 
 
 def _largest(sizes: Tensor, rank: int) -> int:
-    """The `rank`-th largest, counted from 1."""
-    if sizes.is_cpu:  # Several times faster than kthvalue, which is also quadratic in ties.
-        return int(np.partition(sizes.numpy(), -rank)[-rank])
-    return int(sizes.topk(rank, sorted=False).values.min())
+    """The `rank`-th largest, counted from 1. `kthvalue` is several times slower, and quadratic in ties."""
+    return int(np.partition(sizes.numpy(), -rank)[-rank])
 
 
 def _ties(residual: Tensor, threshold: int, wanted: int) -> list[Tensor]:

@@ -13,14 +13,14 @@ _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 class Update(NamedTuple):
     momentum: float = 0.0
     nesterov: bool = False
-    scale: float = 1.0
-    """Multiplies the gradient first, to clip it."""
+    scale: float | Tensor = 1.0
+    """Multiplies the gradient first, to clip it. For matrices it may be a column."""
     decay: float = 0.0
     l1: bool = False
 
 
 class Operands(NamedTuple):
-    """Contiguous vectors of one dtype, float32 or float64."""
+    """Contiguous vectors, or matrices, of one dtype, float32 or float64."""
 
     grad: Tensor
     weight: Tensor | None
@@ -32,7 +32,7 @@ class Operands(NamedTuple):
 
 def decayed(grad: Tensor, weight: Tensor | None, update: Update) -> Tensor:
     """The gradient after clipping and weight decay. It may be `grad` itself."""
-    grad = grad if update.scale == 1 else grad * update.scale
+    grad = grad * update.scale if isinstance(update.scale, Tensor) or update.scale != 1 else grad
     if not update.decay:
         return grad
     assert weight is not None
@@ -54,8 +54,10 @@ def magnitudes(x: Tensor) -> Tensor:
     return x.view(kind := _INTEGERS[x.dtype]) & torch.iinfo(kind).max
 
 
-def sweep(operands: Operands, update: Update | None, threshold: int) -> Tensor:
-    """`accumulate`, if there is an update. Gives, ascending, where the residual's magnitude is over `threshold`."""
-    if update:
-        accumulate(operands, update)
-    return (magnitudes(operands.residual) > threshold).nonzero()[:, 0]
+def take(operands: Operands, positions: Tensor) -> Tensor:
+    """The residual's entries at these positions. It and the velocity are 0 there afterwards."""
+    values = operands.residual.view(-1).index_select(0, positions)
+    for each in (operands.residual, operands.velocity):
+        if each is not None:
+            each.view(-1).index_fill_(0, positions, 0)
+    return values
