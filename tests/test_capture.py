@@ -475,6 +475,93 @@ def test_ranks_may_make_their_calls_in_different_orders(ranks, strategy, looks):
     ranks(3).run(loop_in_another_order, looks, strategy)
 
 
+class Tables(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 4)
+        self.order = "ab"
+        for name in self.order:
+            self.register_buffer(name, torch.arange(4.0))
+
+    def forward(self, x):
+        tables = {name: getattr(self, name).cos() for name in self.order}
+        return super().forward(x) * tables["a"], super().forward(x).tanh() * tables["b"]
+
+
+def read_equal_buffers_in_another_order():
+    parallel, plain = pair(Tables(), x := torch.randn(4, 6))
+    parallel.order = ["ab", "ba"][rank()]
+    assert_same_step(parallel, plain, x)
+
+
+def test_equal_buffers_may_be_read_in_different_orders(ranks):
+    ranks(2).run(read_equal_buffers_in_another_order)
+
+
+class Rebuilding(nn.Linear):
+    def forward(self, x):
+        layer = nn.Linear(6, 4)
+        layer.weight, layer.bias = self.weight, self.bias
+        return layer(x)
+
+
+def build_a_layer_in_the_forward():
+    assert_same_step(*pair(Rebuilding(6, 4), x := torch.randn(4, 6)), x)
+
+
+def test_a_forward_may_build_a_layer(ranks):
+    ranks(2).run(build_a_layer_in_the_forward)
+
+
+class Greatest(nn.Linear):
+    def forward(self, x):
+        scores = super().forward(x)
+        column = scores.unsqueeze(2)
+        best = scores.amax(1, keepdim=True)
+        return scores * (best - scores == 0), (-column + best.unsqueeze(2) == 0).sum()
+
+
+def compare_a_sum_with_its_own_greatest():
+    x = torch.randn(64, 6)
+    parallel, plain = pair(Greatest(6, 4), x, pins={"weight": sp.S(1)}, machine=sp.Machine(), strategy="tensor")
+    assert_same_step(parallel, plain, x)
+    terms = sp.from_local(torch.randn(2, 64, 4)[rank()], mesh=sp.Mesh(2), sbp=sp.P)
+    assert (terms.amax(1, keepdim=True) - terms == 0).sum() == 64
+
+
+def test_a_partial_sum_is_rounded_one_way(ranks):
+    ranks(2).run(compare_a_sum_with_its_own_greatest)
+
+
+class ScaledCube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x, scale)
+        return x**3 * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, scale = ctx.saved_tensors
+        return 3 * x**2 * scale * grad, (x**3 * grad).sum(0)
+
+
+def apply_a_function_that_was_bound_earlier(strategy):
+    cube = ScaledCube.apply
+
+    class Cubing(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return cube(x, self.bias).tanh() + cube(x, x[0]) + x
+
+    parallel, plain = pair(Cubing(6, 4), x := torch.randn(4, 6), strategy=strategy)
+    for _ in range(2):
+        assert_same_step(parallel, plain, x)
+
+
+@pytest.mark.parametrize("strategy", ["data", "tensor"])
+def test_a_function_whose_apply_was_stored(ranks, strategy):
+    ranks(2).run(apply_a_function_that_was_bound_earlier, strategy)
+
+
 def keep_on_one_rank():
     def body(self, h):
         self.cached = h if rank() == 0 else None

@@ -83,7 +83,7 @@ def test_a_factory_on_a_calibrated_machine(tmp_path):
         (["x", "--mesh=two"], "such as 4 or 8x8"),
         (["x", "--mesh=" + "9" * 5000], "such as 4 or 8x8"),
         (["x", "--memory-limit=1e99"], r"memory_limit is '1e99', but the most is 2\^60 bytes"),
-        (["test_cli:many_ids"], "has 1,000,000,000 ids.*smaller --batch-size"),
+        (["test_cli:many_ids"], "over the limit of 33,554,432 tokens.*--batch-size"),
         (["x", "--machine=v100"], "Unknown preset"),
         (["x", "--pin=embed"], "not a layout"),
         (["x", "--dtype=int4"], "Unknown dtype"),

@@ -149,8 +149,11 @@ def test_a_function_mode_can_be_shown_autograd_functions():
     seen, x, bound_earlier = [], torch.ones(()), Double.apply
     with modes.showing_functions(), Calls():
         assert modes.foreign_watcher() == "Calls"
-        y = bound_earlier(x)
-    assert (seen, y, modes.foreign_watcher()) == ([modes.apply_function], 2, None)
+        y = Double.apply(x)
+        assert seen.pop() is modes.apply_function and not seen
+        z = bound_earlier(x)
+    assert seen == [modes.apply_function] or (seen[0], seen[-1]) == (modes.announce_function, modes.function_forward)
+    assert (y, z, modes.foreign_watcher()) == (2, 2, None)
 
 
 def test_checkpoints_and_transforms_are_noticed_and_can_be_put_aside():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
 from torch.overrides import _get_current_function_mode_stack, handle_torch_function
 from torch.utils._device import DeviceContext
 
@@ -115,19 +116,51 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     return (apply_function if threading.get_ident() in _threads else apply_unseen)(cls, *args, **kwargs)
 
 
+def announce_function(cls: Any) -> None:
+    """On torch 2.16, an `apply` that was bound earlier is native. A function mode sees this before it begins."""
+    if has_function_mode():
+        handle_torch_function(announce_function, (), cls)
+
+
+def function_forward(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """And then this, in place of `cls.forward`."""
+    if has_function_mode():
+        return handle_torch_function(function_forward, (), cls, *args, **kwargs)
+    return type.__getattribute__(cls, "forward")(*args, **kwargs)
+
+
+def _attribute(cls: Any, name: str) -> Any:
+    """The native `apply` asks for `setup_context` before it looks at its arguments."""
+    found = type.__getattribute__(cls, name)
+    if name in ("setup_context", "forward") and threading.get_ident() in _threads and has_function_mode():
+        if name == "forward":
+            return functools.wraps(found)(functools.partial(function_forward, cls))
+        announce_function(cls)
+    return found
+
+
+_APPLY = vars(Function)["apply"]
+_PATCHES: dict[tuple[type, str], Any] = (
+    {(_SingleLevelFunction, "apply"): classmethod(_apply)}
+    if isinstance(_APPLY, classmethod)
+    else {(Function, "apply"): classmethod(_apply), (FunctionMeta, "__getattribute__"): _attribute}
+)
+
+
 @contextlib.contextmanager
 def showing_functions() -> Iterator[None]:
     """In the block, this thread's function modes see each `autograd.Function` that is applied. torch hides them."""
     with _lock:
         _threads.append(threading.get_ident())
-        _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+        for (owner, name), patch in _PATCHES.items():
+            setattr(owner, name, patch)
     try:
         yield
     finally:
         with _lock:
             _threads.remove(threading.get_ident())
-            if not _threads:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+            for owner, name in () if _threads else _PATCHES:
+                setattr(owner, name, _APPLY) if owner is Function else delattr(owner, name)
 
 
 def attention_backends() -> tuple[bool, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardplan._torch import modes
@@ -22,6 +23,7 @@ from shardplan.capture.invocation import function_name, replaced, tensors_among
 from shardplan.capture.metadata import getter
 from shardplan.capture.stand_in import StandIn, exchange
 from shardplan.eager.global_tensor import GlobalTensor, gather
+from shardplan.errors import ShardplanError
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -154,8 +156,33 @@ def _apply_function(recording: Any, function: Any, args: Args, kwargs: Kwargs) -
         if any(recording.call(getter("requires_grad"), x) for x in arguments if isinstance(x, Tensor)):
             with recording.checkpointing():
                 return run(*arguments)
+    return recording.run_for_real(modes.apply_unseen, args, kwargs, _applies(cls))
+
+
+def _applies(cls: type) -> CaptureError:
     kind = NotAnOp if cls.__module__.startswith("torch.") and cls is not CheckpointFunction else CaptureError
-    return recording.run_for_real(modes.apply_unseen, args, kwargs, kind(f"applies the Function {cls.__name__}"))
+    return kind(f"applies the Function {cls.__name__}")
+
+
+@_for(modes.announce_function)
+def _announce_function(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
+    (cls,) = args
+    if (pack := modes.pack_hook()) and modes.is_checkpoints(pack) and recording.plans_checkpoints():
+        raise ShardplanError(
+            f"On torch {torch.__version__}, an `apply` that was stored earlier can't be planned inside a checkpoint. "
+            f"Write {cls.__name__}.apply(...) where it is called."
+        )
+    recording.run_tape(str(_applies(cls)))
+
+
+@_for(modes.function_forward)
+def _function_forward(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    cls, *given = args
+    if not recording.is_rehearsal:
+        return recording.run_for_real(function, args, kwargs, _applies(cls))
+    with torch.enable_grad():  # Its operands are still stand-ins, whose gradients autograd can't see.
+        operands = given[1:] if given and isinstance(given[0], FunctionCtx) else given
+        return recording.run_for_real(modes.apply_unseen, (cls, *operands), kwargs, _applies(cls))
 
 
 @_for(F.one_hot)

@@ -25,7 +25,7 @@ from shardplan.capture.recording import Recording
 from shardplan.capture.stand_in import StandIn, become
 from shardplan.capture.stitch import stitch
 from shardplan.capture.tape import needed_for
-from shardplan.capture.variables import RealVariable
+from shardplan.capture.variables import RealVariable, Variable
 from shardplan.capture.writer import Library, Writer
 from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.ir.graph import Graph
@@ -64,6 +64,8 @@ class Rehearsal(Recording):
         self._idioms = idioms.BY_FUNCTION | dict.fromkeys(_WHERE, Rehearsal._where)
         self._outside: dict[int, Tensor] = {}
         """The values of the stand-ins for what ran outside the tape."""
+        self._leaves: set[Variable] = set()
+        """Those that the forward has made need a gradient, such as the parameters of a layer that it builds."""
         self.pinned_mesh: Mesh | None = None
         self.has_guessed = False
         self.add_sources(list(model.parameters()))
@@ -132,6 +134,8 @@ class Rehearsal(Recording):
         name = function_name(function)
         if name in _WITHOUT_EFFECT or getattr(function, "__name__", None) == "__set__":
             return args[0] if name == "detach_" else None
+        if name == "grad_fn" and type(args[0]) is StandIn and args[0]._variable in self._leaves:
+            return None
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
             return function(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
         if function is Tensor.requires_grad_:
@@ -148,6 +152,7 @@ class Rehearsal(Recording):
             with torch.enable_grad():
                 new = self.call(Tensor.add, x, torch.zeros((), dtype=x.dtype, requires_grad=True))._variable
             variable.value, variable.meta, variable.root = new.value, new.meta, None
+            self._leaves.add(variable)
         return x
 
     def _run_on_copies(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

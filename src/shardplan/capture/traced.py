@@ -48,6 +48,8 @@ class Result(NamedTuple):
     base: int | None = None
     """The operand that it is a view of."""
     written: int | None = None
+    is_tracked: bool = False
+    """Whether autograd has seen that write. `nn.init` hides its own, even with gradients on."""
 
 
 class Traced:
@@ -208,7 +210,9 @@ class _Run:
             x, meta = operands[slot], self._metas[slot]
             if x.shape != meta.shape or x.dtype != meta.dtype or invocation.name in _RESHAPES:
                 raise CaptureError("changes a tensor's shape in place")
-            self.results.append(Result(meta.with_gradient(x.requires_grad), self._reached(x), None, written=slot))
+            is_tracked = x.grad_fn is not (self._edges[slot].node if slot in self._edges else None)
+            new = meta.with_gradient(x.requires_grad)
+            self.results.append(Result(new, self._reached(x), None, written=slot, is_tracked=is_tracked))
             tensors.append(x)
         return tensors
 

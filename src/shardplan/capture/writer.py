@@ -225,7 +225,7 @@ class Writer:
             if isinstance(root, RealVariable):
                 self._check_memory_is_its_own(root)
                 self.checkpoint_writes |= self.region is not None and not root.meta.requires_grad
-        trained = traced.invocation.settings.grad and {r.written for r in traced.results if r.meta.requires_grad}
+        trained = {result.written for result in traced.results if result.is_tracked}
         if chains := {slot: chain for slot in roots if (chain := operands[slot].chain())}:
             operands = [roots.get(slot, variable) for slot, variable in enumerate(operands)]
             traced = self.traced(through_views(traced.invocation, chains), operands)
@@ -236,7 +236,7 @@ class Writer:
             else:
                 root = operands[result.written]
                 root.value, root.meta, root.version = first + index, result.meta, root.version + 1
-                root.trained |= bool(trained and result.written in trained and result.meta.requires_grad)
+                root.trained |= result.written in trained and result.meta.requires_grad
         return made
 
     def _check_memory_is_its_own(self, written: RealVariable) -> None:

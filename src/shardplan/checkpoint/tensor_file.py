@@ -129,6 +129,10 @@ def contents(path: Path, held: BufferedReader | None = None) -> dict[str, Stored
         found = {}
         for name, each in fields.items():
             if name != METADATA:
+                if isinstance(code := each["dtype"], str) and code not in _DTYPES:
+                    raise ShardplanError(
+                        printable(f"{path} holds {name} as {code}, which can't be read in parts. Save it dequantised.")
+                    )
                 (start, end), spec = each["data_offsets"], TensorSpec(tuple(each["shape"]), _DTYPES[each["dtype"]])
                 if not all(type(x) is int and x >= 0 for x in (start, *spec.shape)) or 8 + length + end > size:
                     raise ValueError(f"{name} lies outside it")

@@ -32,8 +32,6 @@ class RecordingNetwork(Network):
 
 
 class _RecordingGroup(Group):
-    has_fast_collectives = True
-
     def __init__(self, ranks: Sequence[int], rank: int, messages: list[Message]) -> None:
         super().__init__(ranks, rank)
         self._messages = messages
@@ -52,9 +50,3 @@ class _RecordingGroup(Group):
 
     def all_reduce(self, tensor: Tensor, what: str) -> Wait:
         return self._record("all-reduce", [tensor] * self.size, [tensor] * self.size, what)
-
-    def all_gather(self, whole: Tensor, part: Tensor, what: str) -> Wait:
-        return self._record("all-gather", [part] * self.size, whole.view(self.size, -1).unbind(), what)
-
-    def reduce_scatter(self, part: Tensor, whole: Tensor, what: str) -> Wait:
-        return self._record("reduce-scatter", whole.view(self.size, -1).unbind(), [part] * self.size, what)

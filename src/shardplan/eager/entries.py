@@ -23,7 +23,7 @@ from shardplan.interpreter.loop import Loop
 from shardplan.ir.graph import Call
 from shardplan.layout.machine import NOMINAL
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.sbp import B, Layout, replicated
+from shardplan.layout.sbp import B, Layout, P, replicated
 from shardplan.layout.shards import normalized
 from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
 from shardplan.ops import registry
@@ -39,6 +39,7 @@ _log = logging.getLogger(__name__)
 _WORTH_SPLITTING_BYTES = 1 << 18
 _MOST_SIGNATURES = 64
 _HALF = (torch.float16, torch.bfloat16)
+_DIFFERENCES = (aten.sub.Tensor, aten.rsub.Tensor)
 _SUMS = (aten.mm.default, aten.addmm.default, aten.sum.default, aten.mean.default, aten.linalg_vector_norm.default)
 
 
@@ -50,7 +51,7 @@ class DispatchEntry:
         layouts = [x.sbp if isinstance(x, GlobalTensor) else replicated(mesh.ndim) for x in operands]
         layouts = [layout if len(layout) == mesh.ndim else layout * mesh.ndim for layout in layouts]
         is_replayed = draws and not is_pointwise(call.op)
-        self.signature = signature = _by_shapes(bound, mesh) if is_replayed else _choose(bound, layouts, mesh)
+        self.signature = signature = _by_shapes(bound, mesh) if is_replayed else _choose(call, layouts, mesh)
         supply, device_of_view = iter(signature.outputs), operands[0].device if schema.is_view(call.op) else None
         self.metas: list[Any] = [
             spec and global_meta_of(x, job_mesh, next(supply), device_of_view)
@@ -134,8 +135,13 @@ def _rounds_twice(call: Call, bound: BoundRule, signature: Signature, device: to
     return cheap and any(isinstance(c, Split) and c.factor in bound.summed | bound.exchanged for c in signature.choices)
 
 
-def _choose(bound: BoundRule, layouts: Sequence[Layout], mesh: Mesh) -> Signature:
+def _choose(call: Call, layouts: Sequence[Layout], mesh: Mesh) -> Signature:
+    bound = bind(call)
     options: list[list[Choice]] = [[*bound.choices_at_hand(layouts, axis), None] for axis in range(mesh.ndim)]
+    if call.op in _DIFFERENCES:  # The other operand may come from the sum, and `x.max() - x` must be 0 somewhere.
+        for axis, each in enumerate(options):
+            if not all(layout[axis] is P for layout in layouts):
+                each[:] = [choice for choice in each if choice not in bound.linear]
     if any(spec.numel * spec.dtype.itemsize > _WORTH_SPLITTING_BYTES for spec in bound.inputs):
         wider = [
             each if all(layout[axis] is B for layout in layouts) else [*each, *bound.splits]

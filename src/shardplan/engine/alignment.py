@@ -18,6 +18,8 @@ class Summary(NamedTuple):
     entries: list[tuple[int, tuple[int, ...], int, int, str, int | None, int | None]]
     """The call's digest, its operands, its first result and how many there are, and the rest of an `Entry`."""
     outputs: list[tuple[int, str, bool, int | None, bool]]
+    constants: frozenset[int]
+    """The positions of the plain sources without a gradient. Of those with one number, any can stand for another."""
 
 
 class Alignment(NamedTuple):
@@ -34,6 +36,7 @@ def summary_of(tape: Tape, fingerprints: Sequence[int]) -> Summary:
         [(source.value, digest(repr((source[1:], number)))) for source, number in pairs],
         [(each.traced.digest, each.operands, each.first, len(each.results), *each[3:]) for each in tape.entries],
         [(output.value, repr(output.meta), *output[2:]) for output in tape.outputs],  # type: ignore[misc]
+        frozenset(at for at, each in enumerate(tape.sources) if not (each.layout or each.meta.requires_grad)),
     )
 
 
@@ -68,10 +71,9 @@ def _match(first: Summary, other: Summary) -> tuple[list[int], list[int]] | None
         positions[number].append(position)
     sources = [positions[number].popleft() for _, number in first.sources]
     renumbered = {own: position for position, own in enumerate(sources)}
-    ours, theirs = (
-        _histories(first, range(len(sources))),
-        _histories(other, [renumbered[i] for i in range(len(sources))]),
-    )
+    alike: dict[int, int] = {}
+    numbers = [alike.setdefault(n, at) if at in first.constants else at for at, (_, n) in enumerate(first.sources)]
+    ours, theirs = _histories(first, numbers), _histories(other, [numbers[renumbered[i]] for i in range(len(sources))])
 
     def key(output: Sequence[Hashable], history: Hashable, target: int | None) -> Hashable:
         return history, output[1], output[2], target, output[4]

@@ -35,6 +35,7 @@ from shardplan.host.gc_pause import gc_paused
 from shardplan.host.source import where_running
 from shardplan.ops.pins import PIN
 
+_FUNCTIONS = modes.apply_unseen, modes.function_forward
 _SAME_OPS = "The model must do the same on every rank: nothing that it reads, but for weights, may depend on the rank."
 
 
@@ -142,6 +143,9 @@ class PlannedCall(Recording):
         origin = hash((*(entry.traced.digest for entry in tape.entries), *map(fingerprint, closing.tensors)))
         values = {source.value: x for source, x in zip(tape.sources, closing.tensors, strict=True)}
         replay(tape.entries, values, {output.value for output in tape.outputs})
+        for entry in tape.entries:  # Ranks may come to compare it, as with the weights of a layer that is being built.
+            if entry.traced.invocation.function is torch.empty and entry.first in values:
+                values[entry.first].zero_()
         for position, output in enumerate(tape.outputs):
             x = closing.deliver(position, values.pop(output.value).detach())
             set_fingerprint(x, hash((origin, position)))
@@ -225,7 +229,7 @@ class PlannedCall(Recording):
 
     def run_for_real(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], why: CaptureError) -> Any:
         name = function_name(function)
-        named = isinstance(why, NotAnOp) or function is modes.apply_unseen or why is self.stopped
+        named = isinstance(why, NotAnOp) or function in _FUNCTIONS or why is self.stopped
         reason = str(why) if named else f"calls {name}, which {why}"
         is_method = bool(args) and type(args[0]) is StandIn and getattr(Tensor, name, None) is function
         self.run_tape(reason)
@@ -249,7 +253,7 @@ class PlannedCall(Recording):
                 set_fingerprint(x, hash((origin, position)))
                 self.made.append(weakref.ref(x))
         if operands and not isinstance(why, NotAnOp):
-            warn = function is not modes.apply_unseen and any(isinstance(x, nn.Parameter) for x in operands)
+            warn = function not in _FUNCTIONS and any(isinstance(x, nn.Parameter) for x in operands)
             self._engine.observers.note_op_by_op(lambda: reason + where_running(sys._getframe()), warn)
         return returned
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -95,7 +95,8 @@ class _Phase:
         phase._constants = {register: resizing.constant(x) for register, x in self._constants.items()}
         phase._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
         phase._gives = {at: resized(port) for at, port in self._gives.items()}
-        phase._run = partial(self._loop.run, [kernels(resizing.action(action)) for action in self.program.actions])
+        loop, own = self._loop, [kernels(resizing.action(action)) for action in self.program.actions]
+        phase._run = lambda inputs: loop.run(own, inputs)
         if repeats and self._replayed:
             fixed = {at for at, register in enumerate(self.program.inputs) if register in self._fixed}
             phase._run = Replay(phase._run, self._job_mesh.job, self._device, fixed, self._handed)

@@ -12,7 +12,7 @@ from shardplan.ir.plan import PlanSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.shards import local_shape
 from shardplan.ops.registry import bind
-from shardplan.program.instructions import Compute, InPlace, Instruction, Program, Register, Start, Wait
+from shardplan.program.instructions import SUMMED, Compute, InPlace, Instruction, Program, Register, Start, Wait
 from shardplan.program.liveness import lifetimes
 from shardplan.program.lowering import LoweredStep
 from shardplan.program.phases import Phases
@@ -48,7 +48,7 @@ def sizer(step: LoweredStep) -> Callable[[Register], int]:
     kept = {each.outputs[-1]: _hidden_bytes(each, step.mesh)[1] for each in step.instructions}
 
     def size(register: Register) -> int:
-        if register.role:
+        if register.role not in ("", SUMMED):
             return 0
         spec = step.graph.values[register.value]
         entries = math.prod(local_shape(spec.shape, register.layout, step.mesh))

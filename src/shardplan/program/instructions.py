@@ -22,7 +22,7 @@ from shardplan.layout.signatures import Signature
 
 
 class Register(NamedTuple):
-    """A rank's shard of one of the graph's values under a layout; or with a `role`, something that is no shard."""
+    """A rank's shard of one of the graph's values under a layout; or with another `role` than `SUMMED`, no shard."""
 
     value: int
     layout: Layout = ()
@@ -33,6 +33,8 @@ class Register(NamedTuple):
         return f"<{self.role} {shard}>" if self.role else shard
 
 
+SUMMED = "summed"
+"""The role of a shard that is made from a value's sum, and not from the terms that it was computed as."""
 KEYS = Register(0, role="keys")
 """Holds the step's keys in the random stream."""
 

@@ -15,12 +15,22 @@ from shardplan.ir.graph import Call, Graph, GraphSharding, Node, specs_in
 from shardplan.layout.machine import NOMINAL, MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import route
-from shardplan.layout.sbp import Layout, summed_on, without_partial
+from shardplan.layout.sbp import B, Layout, P, summed_on, without_partial
 from shardplan.layout.shards import Shape, normalized
 from shardplan.layout.signatures import Signature
 from shardplan.layout.strides import memory_order
 from shardplan.ops.registry import bind, prepared_operands
-from shardplan.program.instructions import KEYS, Compute, Convert, Instruction, Origin, Prepare, Program, Register
+from shardplan.program.instructions import (
+    KEYS,
+    SUMMED,
+    Compute,
+    Convert,
+    Instruction,
+    Origin,
+    Prepare,
+    Program,
+    Register,
+)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,10 @@ class _Builder:
         self._made: set[Register] = set()
         self._weights = set(graph.parameters.values())
         """The values that are computed from parameters alone."""
+        self._viewed: dict[int, int] = {}
+        """For each view, the value at the start of its chain."""
+        self._summed: dict[tuple[int, int], Register] = {}
+        """By such a value and an axis on which it is P: where the forward has first added the terms of it or a view."""
         self.instructions: list[Instruction] = []
         self.checks: list[Register] = []
 
@@ -108,23 +122,42 @@ class _Builder:
 
     def get(self, value: int, layout: Layout, origin: Origin | None = None, final: bool = False) -> Register:
         """The register that holds `value` under `layout`, after any steps that are still missing."""
-        spec, wanted = self._graph.values[value], self._register(value, layout)
-        if wanted in self._made:
+        if (wanted := self._register(value, layout)) in self._made:
             return wanted
         origin, overlapped = origin or Origin(self._module_of.get(value, "")), final or value in self._weights
-        found = route(spec.shape, spec.dtype.itemsize, self._layout_of[value], layout, self._mesh, self._machine)
-        for step in found.steps:
-            source, target = self._register(value, step.source), self._register(value, step.target)
+        return self._convert(self._register(value, self._layout_of[value]), layout, origin, overlapped)
+
+    def _convert(self, source: Register, layout: Layout, origin: Origin, overlapped: bool, role: str = "") -> Register:
+        value, spec = source.value, self._graph.values[source.value]
+        for step in route(spec.shape, spec.dtype.itemsize, source.layout, layout, self._mesh, self._machine).steps:
+            target = self._register(value, step.target)._replace(role=role)
             if target not in self._made:
                 self._made.add(target)
                 action = Convert(spec, self._order(value), step, overlapped)
                 self.instructions.append(Instruction(action, (source,), (target,), origin))
-        return wanted
+            if origin.forward and step.source[step.axis] is P:
+                self._summed.setdefault((self._viewed.get(value, value), step.axis), target)
+            source = target
+        return source
+
+    def _operand(self, value: int, layout: Layout, origin: Origin) -> Register:
+        """Once a forward has added a value's terms, it goes on from their sum, so that the value is rounded one way.
+
+        Otherwise `x.max() - x` would not be 0 anywhere.
+        """
+        root, own = self._viewed.get(value, value), self._layout_of[value]
+        axes = [axis for axis, sbp in enumerate(layout) if sbp is own[axis] is P and (root, axis) in self._summed]
+        if not (axes and origin.forward):
+            return self.get(value, layout, origin)
+        total = self._summed[root, axes[0]]
+        if total.value != value or any(total.layout[axis] is P for axis in axes):
+            total = self.get(value, tuple(B if axis in axes else sbp for axis, sbp in enumerate(layout)), origin)
+        return self._convert(total, layout, origin, overlapped=False, role=SUMMED)
 
     def add_op(self, index: int, node: Node, signature: Signature) -> None:
         """The one way from an op and its signature to instructions."""
         call, origin = node.call, Origin(node.module, not node.backward, node.region)
-        inputs = [self.get(value, layout, origin) for value, layout in zip(node.inputs, signature.inputs, strict=True)]
+        inputs = [self._operand(*each, origin) for each in zip(node.inputs, signature.inputs, strict=True)]
         self._prepare(call, inputs, origin)
         if node.draw is not None:
             inputs.append(KEYS)
@@ -138,6 +171,8 @@ class _Builder:
         # A custom kernel may count on the strides that it gets in one process.
         orders = None if call.op.namespace == "aten" else tuple(map(self._order, node.inputs))
         action = Compute(call, signature, bind(call).rule.kind == "view", orders, node.draw)
+        if action.is_view and inputs[0].role != SUMMED:
+            self._viewed.update(dict.fromkeys(node.outputs, self._viewed.get(node.inputs[0], node.inputs[0])))
         self.instructions.append(Instruction(action, tuple(inputs), outputs, Origin(*origin[:3], index)))
 
     def _prepare(self, call: Call, inputs: list[Register], origin: Origin) -> None:
