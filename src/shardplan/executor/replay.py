@@ -16,6 +16,7 @@ from torch import Tensor
 from shardplan._torch.subclass import memory_number, memory_users
 from shardplan.comm.agreement import all_gather_ints
 from shardplan.comm.job import Job
+from shardplan.errors import ShardplanError
 from shardplan.ops.registry import bind
 from shardplan.program.instructions import Action, Compute, Program
 
@@ -63,11 +64,12 @@ class Replay:
         """Each result that lies in the graph's own memory, and how many use that when it is free."""
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        if self._has_failed or any(x.device != self._device for x in inputs):
+        if self._has_failed:
             return self._run(inputs)
         places = [(x.shape, x.stride(), at in self._fixed and x.data_ptr()) for at, x in enumerate(inputs)]
         is_free = all(memory_users(x) <= count for x, count in self._users)
-        fits = self._on_all_ranks(places == self._places and is_free)
+        is_on_device = all(x.device == self._device for x in inputs)
+        fits = self._on_all_ranks(places == self._places and is_free and is_on_device)
         if self._replay is None:
             self._places = places
         if not fits or not (self._replay or self._capture(inputs)):
@@ -90,10 +92,10 @@ class Replay:
         replay, results = None, list[Tensor]()
         try:
             replay, results = capture(self._run, [copies.get(at, x) for at, x in enumerate(inputs)])
-        except torch.AcceleratorError as error:  # An op waits for the GPU. Nothing has run yet.
+        except ShardplanError:
+            raise
+        except RuntimeError as error:  # The loop has run it, so the cause is a wait for the GPU, or a lack of room.
             _log.info("a program can't be a CUDA graph: %s", error)
-        except torch.OutOfMemoryError:
-            _log.info("there is no room for a CUDA graph")
         self._has_failed = not self._on_all_ranks(replay is not None)
         if not self._has_failed:
             self._replay, self._copies, self._results = replay, copies, results
