@@ -14,7 +14,7 @@ from workloads import distilgpt2
 import shardplan
 from shardplan.comm.agreement import require_same
 from shardplan.comm.default_job import default_job
-from shardplan.engine.calls import agree_on_call
+from shardplan.engine.calls import agreeing_on_call
 
 STEPS = 50
 
@@ -89,8 +89,8 @@ def time_checks() -> Iterator[float]:
     while True:
         dist.barrier()
         start = time.perf_counter()
-        agree_on_call(job, model, (), batch, {}, torch.device("cpu"), "")
-        require_same(job, {"the call": "a segment"}, "")
+        with agreeing_on_call(job, model, (), batch, {}, torch.device("cpu"), ""):
+            require_same(job, {"the call": "a segment"}, "")
         require_same(job, {"the call": "a backward"}, "")
         yield time.perf_counter() - start
 
