@@ -38,7 +38,7 @@ def _in_host(size, job, variables):
     if (key := (size, *variables.items())) not in _pools:
         _close()
         _pools[key] = Ranks(size, variables=variables)
-    return _pools[key].run(_on_rank, job, timeout=int(os.environ.get("TT", 300)))
+    return _pools[key].run(_on_rank, job, timeout=300)
 
 
 def _close():
