@@ -69,7 +69,13 @@ class PlainRun:
 class ParallelRun(PlainRun):
     def parallelize(self, model, example):
         inputs = "local" if self.program.feeding == "local" else "global"
-        sp.parallelize(model, example, strategy=self.program.strategy, inputs=inputs, machine=SLOW_CORES)
+        settings = {"strategy": self.program.strategy, "inputs": inputs, "machine": SLOW_CORES}
+        try:
+            sp.parallelize(model, example, microbatches=(None, 2, 3)[self.program.seed % 3], **settings)
+        except sp.ShardplanError as error:
+            if "needs all rows at once" not in str(error):
+                raise
+            sp.parallelize(model, example, **settings)
 
     def own_rows(self, batch, counts):
         return tuple(x.split(counts)[self.rank].clone() for x in batch)

@@ -43,6 +43,20 @@ def will_run(node: Any) -> bool:
     return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
 
 
+def accumulates_unseen(leaf: torch.Tensor, node: Any) -> bool:
+    """Inside a backward: whether `node` will add to the leaf's `grad`, with no hook on the way but one of ours."""
+    if len(leaf._backward_hooks or ()) != 1 or leaf._post_accumulate_grad_hooks:
+        return False
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:  # Only a handle leads to a node's table of hooks.
+            if len(handle.hooks_dict_ref()) > 1:
+                return False
+    try:
+        return will_run(node)
+    except RuntimeError:  # Under `autograd.grad`, which takes the gradient instead.
+        return False
+
+
 def is_held_by_torch(tensor: torch.Tensor) -> bool:
     """Whether anything but its Python object refers to the tensor."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]

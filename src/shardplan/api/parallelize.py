@@ -31,7 +31,7 @@ from shardplan.comm.job import Job
 from shardplan.comm.progress import showing
 from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.batches import Padding
-from shardplan.engine.calls import SAME_BATCH, call_facts, describe
+from shardplan.engine.calls import SAME_BATCH, autocasting, call_facts, describe
 from shardplan.engine.leaves import Arguments
 from shardplan.engine.local_inputs import check_inputs, join_arguments
 from shardplan.engine.model import ParallelModel, Setup
@@ -165,7 +165,10 @@ def _capture(job: Job, model: nn.Module, request: _Request) -> tuple[Capture, Me
         arguments, _ = join_arguments(job.all_ranks, *arguments, request.padding)
     require_same(job, {f"the example's {name}": fact for name, fact in call_facts(*arguments).items()}, SAME_BATCH)
     wholes, ignore_pins = whole_indices(arguments), request.config.ignore_pins
-    with failing_together(job, "parallelize (capturing the model)"):
+    with (
+        failing_together(job, "parallelize (capturing the model)"),
+        autocasting(request.config.autocast, request.device),
+    ):
         captured = rehearse(model, arguments, wholes, request.device, mesh or job.all_ranks.mesh, ignore_pins)
         mesh = planning.mesh_for(captured, mesh)
         if mesh is not None:
@@ -196,6 +199,8 @@ def _agreed_plan(
             plan = plan if replanned is plan else Plan._of(replanned)
     plan = broadcast_object(job, plan)
     assert plan is not None
+    if plan.autocast != config.autocast:  # A plan decides no result, so only the setting counts.
+        plan = dataclasses.replace(plan, autocast=config.autocast)
     return with_shared_layouts(plan, model, planning.pins_of(model, plan.mesh, config))
 
 
@@ -203,7 +208,8 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec) -> Ta
     limit, on_cpu = request.config.memory_limit or plan.memory_limit, request.device.type == "cpu"
     is_limited = bool(request.config.memory_limit) or plan.memory_limit not in (None, machine.memory)
     has_room = 0 < _ROOM_FOR_GRAPHS * plan.peak_memory <= (limit or machine.memory or 0)
-    return Target(job.on(plan.mesh), request.device, is_limited and on_cpu, replayed=has_room and not on_cpu)
+    replayed, limit = has_room and not on_cpu, limit if is_limited else None
+    return Target(job.on(plan.mesh), request.device, is_limited and on_cpu, replayed=replayed, limit=limit)
 
 
 def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> None:

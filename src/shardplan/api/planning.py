@@ -14,6 +14,7 @@ from shardplan.api.example import Capture, arguments_of, device_of, rehearse
 from shardplan.api.held import tensor_names
 from shardplan.api.plans import Plan
 from shardplan.calibrate import measure_alone
+from shardplan.engine.calls import autocasting
 from shardplan.engine.current_plan import with_current_parameters
 from shardplan.engine.model import parallel_model_of
 from shardplan.errors import ShardplanError
@@ -34,7 +35,8 @@ def plan(model: nn.Module, example: Any, *, mesh: Mesh, **settings: Any) -> Plan
     config, device = config_from(settings), device_of(model)
     pins_of(model, check_mesh(mesh), config)
     device = torch.device("cpu") if device.type == "meta" else device
-    captured = rehearse(model, arguments_of(example), {}, device, mesh, config.ignore_pins)
+    with autocasting(config.autocast, device):
+        captured = rehearse(model, arguments_of(example), {}, device, mesh, config.ignore_pins)
     mesh_for(captured, mesh)
     return search(model, captured, [mesh], config.machine or measure_alone(device, mesh.size), config)
 

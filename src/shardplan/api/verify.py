@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from shardplan.comm import rng
 from shardplan.comm.agreement import failing_together
 from shardplan.comm.default_job import default_job
 from shardplan.eager.global_tensor import GlobalTensor, gather
+from shardplan.engine.calls import autocasting
 from shardplan.engine.leaves import Arguments, indices_text, leaves, with_leaves
 from shardplan.engine.local_inputs import check_inputs, join_arguments
 from shardplan.errors import ShardplanError
@@ -58,9 +60,9 @@ def verify(model: nn.Module, example: Any, **settings: Any) -> Plan:
     with rng.restoring(generators, python=True), torch.enable_grad():
         with rng.following_first_rank(job, generators, python=True), rng.restoring(generators, python=True):
             before = rng.state_digest(generators)
-            expected = dict(_step(plain, wholes))
+            expected = dict(_step(plain, wholes, autocasting(plan_of(parallel).autocast, device)))
             draws = rng.state_digest(generators) != before
-        found = dict(_step(parallel, arguments))
+        found = dict(_step(parallel, arguments, contextlib.nullcontext()))
     with failing_together(job, "verify"):
         _compare(
             expected,
@@ -84,11 +86,14 @@ def _without_dropout(model: nn.Module) -> nn.Module:
     return model
 
 
-def _step(model: nn.Module, arguments: Arguments) -> Iterator[tuple[str, Tensor | None]]:
+def _step(
+    model: nn.Module, arguments: Arguments, around: contextlib.AbstractContextManager[Any]
+) -> Iterator[tuple[str, Tensor | None]]:
     """Runs a backward from the scalar outputs, or from all if there are none, and gives each tensor to compare."""
     args, kwargs = copy.deepcopy(with_leaves(lambda _, x: _leaf(x, torch.clone), arguments))
     model.zero_grad()
-    returned = model(*args, **kwargs)
+    with around:
+        returned = model(*args, **kwargs)
     names = {id(x): f"the output{indices_text(path)}" for path, x in leaves(returned)}
     outputs = take_apart(returned)[1]
     wholes = [gather(x) for x in outputs]

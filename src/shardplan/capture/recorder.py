@@ -14,7 +14,7 @@ from shardplan._torch.schema import Op
 from shardplan._torch.tracing import Shadow
 from shardplan.capture.errors import CaptureError, NeedsValues
 from shardplan.capture.inference import shadow_results
-from shardplan.capture.rewrites import rewrite
+from shardplan.capture.rewrites import loss_in_parts, rewrite
 from shardplan.ir.graph import Node
 from shardplan.layout.rule import TensorSpec
 from shardplan.layout.shards import Shape
@@ -82,6 +82,9 @@ class Recorder(DispatchMode):
         result = self._results(op, args, kwargs)
         if declared := declared_form(op, args):
             self._update_statistics(declared, args, result)
+        elif parts := loss_in_parts(self, op, args):
+            for tensor, part in zip(result, parts, strict=True):
+                self._bind(tensor, self.value(part))
         elif (value := rewrite(self, op, args, kwargs, result)) is not None:
             self._bind(result, value)
         elif any(isinstance(x, Tensor) for x in as_sequence(result)):

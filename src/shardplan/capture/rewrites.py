@@ -13,6 +13,7 @@ from shardplan._torch.schema import Op
 from shardplan.capture.errors import CaptureError
 from shardplan.kernels.argmax.op import DTYPES, TUNED
 from shardplan.layout.strides import extent, is_dense, memory_order
+from shardplan.ops.losses import MEAN, NONE
 from shardplan.ops.registry import aten
 
 
@@ -61,6 +62,29 @@ def rewrite(recorder: Recorder, op: Op, args: Sequence[Any], kwargs: Mapping[str
     if op in (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default):
         return recorder.value(_by_memory(recorder, op, schema.named_arguments(op, args, kwargs)))
     return None
+
+
+def loss_in_parts(recorder: Recorder, op: Op, args: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
+    """A reduced `nll_loss`, as a sum over the rows, and a count that follows from the labels alone.
+
+    A slice's backward needs the count, and can then run before the other slices' forwards.
+    """
+    if op not in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+        return None
+    x, target, weight, reduction, ignored = args
+    if reduction == NONE or x.ndim < 2 or target.dtype != torch.int64 or not x.numel():
+        return None
+    emit, wide = recorder.emit, torch.promote_types(x.dtype, torch.float32)
+    total = emit(aten.sum.default, emit(op, x, target, weight, NONE, ignored)[0], dtype=wide)
+    weights = counted = emit(aten.ne.Scalar, target, ignored)
+    if weight is not None:
+        weights = emit(aten.index.Tensor, weight, [emit(aten.mul.Tensor, target, counted)])
+        weights = emit(aten.mul.Tensor, weights, counted)
+    count = emit(aten.sum.default, weights, dtype=wide)
+    loss = emit(aten.div.Tensor, total, count) if reduction == MEAN else total
+    if wide == x.dtype:
+        return loss, count
+    return emit(aten._to_copy.default, loss, dtype=x.dtype), emit(aten._to_copy.default, count, dtype=x.dtype)
 
 
 def _by_memory(recorder: Recorder, op: Op, named: dict[str, Any]) -> Tensor:

@@ -94,6 +94,11 @@ class JobMesh:
     mesh: Mesh
     coordinate: Coordinate
     """This rank's."""
+    ranks: Mesh | None = None
+    """The axes of `mesh` that are the job's, if the last ones are turns in time."""
 
     def group(self, axis: int, device: torch.device) -> Group:
-        return self.job.group(self.mesh, axis, device)
+        return self.job.group(self.ranks or self.mesh, axis, device)
+
+    def in_turn(self, turn: int, count: int) -> JobMesh:
+        return JobMesh(self.job, self.mesh.with_axis(count), (*self.coordinate, turn), self.ranks or self.mesh)

@@ -1,9 +1,9 @@
 """The one random stream of all ranks.
 
 It is rank 0's generator, so `torch.manual_seed` restarts it. Replicated ops draw from it as one process would. Split
-ops take a key from it: factories and initialisation compute each entry from the key and the entry's global position,
-which makes values independent of the layout, and dropout seeds torch's own, faster generator with the key and the
-number of its shard. Every rank makes the same draws, so generators that agree stay in agreement.
+ops take a key from it: dropout, factories and initialisation compute each entry from the key and the entry's global
+position, which makes values independent of the layout; other ops seed torch's own generator with the key and the
+number of their shard. Every rank makes the same draws, so generators that agree stay in agreement.
 """
 
 from __future__ import annotations

@@ -76,8 +76,8 @@ class Transfer:
     def box(self, shard: Tensor) -> Tensor:
         return (shard.permute(self._order) if self._order else shard).reshape(self._before)
 
-    def new_box(self, like: Tensor) -> Tensor:
-        return new_buffer(like, self._after)
+    def new_box(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return new_buffer(like, self._after, dtype)
 
     def result(self, box: Tensor) -> Tensor:
         shard = box.view(self._shape)

@@ -15,8 +15,8 @@ from shardplan.eager.aliasing import written
 from shardplan.eager.global_tensor import GlobalTensor, wrap
 from shardplan.eager.meta import dense_meta
 from shardplan.eager.overrides import overridable
-from shardplan.eager.random_fill import fill_by_position
 from shardplan.errors import ShardplanError
+from shardplan.kernels.random_fill import fill_by_position
 from shardplan.layout.mesh import Mesh, check_mesh
 from shardplan.layout.sbp import SBP, Layout, P
 from shardplan.layout.shards import Shape, check_layout, local_shape

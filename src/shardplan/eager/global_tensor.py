@@ -38,10 +38,14 @@ class _Alias(Protocol):
     def write_back(self) -> None: ...
 
 
-class _AliasShard:
-    """Stands in for `_local` on a view of a converted alias, so that other tensors pay nothing for its refresh."""
+class _AbsentShard:
+    """Stands in for `_local` on a view of a converted alias, or on what is yet to be computed. Others pay nothing."""
 
     def __get__(self, tensor: Any, owner: type) -> Tensor:
+        if tensor._alias is None:
+            tensor._local = tensor._compute()
+            del tensor._compute
+            return tensor._local
         tensor._alias.refresh()
         return tensor._alias_shard
 
@@ -53,7 +57,7 @@ class GlobalTensor(RefusesStoring, Tensor):
     """
 
     _meta: GlobalMeta
-    _local: Tensor = _AliasShard()  # type: ignore[assignment]
+    _local: Tensor = _AbsentShard()  # type: ignore[assignment]
     _writes: list[int] | None = None
     """A count of in-place changes, shared by all views of the same memory."""
     _alias: _Alias | None = None
@@ -221,6 +225,13 @@ def wrap(local: Tensor, meta: GlobalMeta) -> GlobalTensor:
     return tensor
 
 
+def wrap_later(compute: Callable[[], Tensor], meta: GlobalMeta) -> GlobalTensor:
+    """`wrap`, for a shard that is computed when it is first needed."""
+    tensor = make_wrapper(GlobalTensor, *meta.wrapper_arguments)
+    vars(tensor).update(_compute=compute, _meta=meta)
+    return tensor
+
+
 def wrap_view(local: Tensor, meta: GlobalMeta, base: GlobalTensor) -> GlobalTensor:
     """`wrap`, for a shard that shares the memory of `base`."""
     if torch.is_inference_mode_enabled() and not base.is_inference():
@@ -241,7 +252,7 @@ def wrap_view(local: Tensor, meta: GlobalMeta, base: GlobalTensor) -> GlobalTens
 def share_memory(source: GlobalTensor, tensor: GlobalTensor) -> None:
     """Make `tensor` another name for the data of `source`."""
     alias = vars(wrap_view(source._local, source._meta, source))
-    for name in ("_local", "_alias", "_alias_shard"):
+    for name in ("_local", "_alias", "_alias_shard", "_compute"):
         vars(tensor).pop(name, None)
     vars(tensor).update(alias)
 

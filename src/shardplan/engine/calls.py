@@ -31,6 +31,11 @@ SAME_BATCH = (
 )
 
 
+def autocasting(dtype: str | None, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """For the setting `autocast`."""
+    return torch.autocast(device.type, getattr(torch, dtype)) if dtype else contextlib.nullcontext()
+
+
 def call_facts(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
     """All that ranks must agree on in a call, but for the data."""
     return {argument_name(path): describe(item) for path, item in leaves(by_key(args, kwargs))}

@@ -25,7 +25,7 @@ from shardplan.comm.agreement import digest
 from shardplan.comm.job import JobMesh
 from shardplan.eager.global_tensor import GlobalTensor, as_global, gather
 from shardplan.engine.batches import Padding
-from shardplan.engine.calls import SAME_BATCH, agreeing_on_call, module_facts
+from shardplan.engine.calls import SAME_BATCH, agreeing_on_call, autocasting, module_facts
 from shardplan.engine.current_plan import with_current_parameters
 from shardplan.engine.ddp import check_outside_ddp
 from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
@@ -145,6 +145,7 @@ class ParallelModel:
             self.observers.in_forward(),
             rng.following_first_rank(self.job, rng.generators_of(device), True, digests),
             _in_call(),
+            autocasting(self.plan.autocast, device),
         ):
             if self.setup.plan.obstacle and torch.is_grad_enabled():
                 args, kwargs = _split_by_rows(self.plan, self.steps.job_mesh, args, kwargs)

@@ -10,12 +10,12 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from cachetools import LRUCache
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardplan.capture import stitch
 from shardplan.capture.links import Links
@@ -24,7 +24,8 @@ from shardplan.capture.traced import Traced, outline_of
 from shardplan.comm.agreement import digest
 from shardplan.comm.job import Job
 from shardplan.comm.progress import showing
-from shardplan.executor.step import Backward, Forward, Target
+from shardplan.engine.limit import fit
+from shardplan.executor.step import Backward, Forward, Later, Target
 from shardplan.host.gc_pause import gc_paused
 from shardplan.interpreter.kernels import Kernels
 from shardplan.ir.graph import Graph, GraphSharding
@@ -32,10 +33,12 @@ from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import Layout, S
 from shardplan.layout.strides import dense_strides, memory_order
 from shardplan.planner.application import apply_plan
-from shardplan.program.instructions import KEYS, Program
+from shardplan.planner.memory import resting_bytes, sizer
+from shardplan.program.instructions import KEYS, Program, needed_for
 from shardplan.program.lowering import LoweredStep, lower_step
-from shardplan.program.phases import backward_program, split_phases
+from shardplan.program.phases import Phases, backward_program, split_phases
 from shardplan.program.resizing import CantResize, Resizing, resized_signatures
+from shardplan.program.slicing import backward_from_inputs, output_program, phases_of
 
 _log = logging.getLogger(__name__)
 
@@ -91,6 +94,16 @@ class Steps:
         self.target, self.job_mesh = target, target.job_mesh
         self._segments = LRUCache[Tape, Segment](MOST_ENTRIES, lambda each: _weight(len(each.tape.entries)))
         self._families = LRUCache[Any, Family](2 * MOST_ENTRIES, lambda each: each.weight)
+        self.accumulates = False
+        """Whether, under a limit, a forward has begun with gradients there."""
+
+    def note_gradients(self, tensors: Sequence[Tensor]) -> None:
+        """Steps that were fitted to the limit without them are then made anew."""
+        if self.target.limit and not self.accumulates:
+            if any(isinstance(x, nn.Parameter) and x.grad is not None for x in tensors):
+                self.accumulates = True
+                self._segments.clear()
+                self._families.clear()
 
     def segment(self, tape: Tape) -> Segment:
         key = _Hashed(tape)
@@ -105,7 +118,7 @@ class Steps:
         """A step that needs no lowering."""
         family = segment.family
         if family.usual not in segment.steps and may_resize:
-            for template in (each for each in family.templates if each.which == family.usual):
+            for template in (each for each in family.templates if each.which == family.usual and each.growth):
                 with contextlib.suppress(CantResize):
                     segment.steps[family.usual] = Step(self, segment, template)
                     _log.info("resized a segment of %d torch calls", len(segment.tape.entries))
@@ -158,20 +171,38 @@ class Template:
     """A tape's graph, lowered. Its programs also serve the other tapes of its family."""
 
     def __init__(self, steps: Steps, segment: Segment, which: stitch.Backward, compiled: bool) -> None:
-        self.tape, self.which, self._plan = segment.tape, which, steps.plan
+        self.tape, self.which, self._plan, self._accumulates = segment.tape, which, steps.plan, steps.accumulates
         self._target = steps.target._replace(fused=compiled, replayed=compiled and steps.target.replayed)
         self.digest = hash((segment.digest, *sorted(which.starts), -1, *sorted(which.stops), compiled))
-        self.kernels = Kernels(steps.job_mesh, steps.device)
+        self.kernels = Kernels(steps.job_mesh, steps.device, returns_memory=steps.target.returns_memory)
         self.stitched = stitch.stitch(self.tape, which)
         graph, sources, plan = self.stitched.graph, self.stitched.sources, steps.plan
         layouts = {value: source.layout for value, source in zip(sources, self.tape.sources, strict=True)}
         step = _lowered(plan, graph, {value: layout for value, layout in layouts.items() if layout})
-        phases, self.sharding = split_phases(step, plan.regathered, plan.recomputed), step.sharding
+        has_views = any(output.is_view for output in self.tape.outputs)  # Making one would read its base.
+        deferrable = [at for at, output in enumerate(self.tape.outputs) if output.target is None and not has_views]
+        plan, growth = fit(step, plan, self._target.limit, deferrable, self._accumulates)
+        self.growth = 0.0 if plan.is_sliced else growth
+        """The factor by which the tensors of a tape that it serves may be larger. Loops are made for one size."""
+        phases, self.sharding = phases_of(step, plan, deferrable, steps.device), step.sharding
         orders = [None if output.is_view else output.meta.order for output in self.tape.outputs]
-        self.forward = Forward(step, phases, self._target, sources, orders)
+        self.forward = Forward(step, phases, self._target, sources, orders, self._later(step, plan, phases))
         backward = self._backward(self.stitched, which, step, phases.backward)
         self._backwards = {(which, False): (self.stitched, backward)}
         _log.debug("%s\nforward %s\nbackward %s", graph, self.forward.program, backward.program)
+
+    def _later(self, step: LoweredStep, plan: PlanSpec, phases: Phases) -> list[Later]:
+        groups = [([at], kept) for at, kept in phases.deferred.items() if kept]
+        if long := [at for at, kept in phases.deferred.items() if not kept]:
+            groups.append((long, ()))
+        found, size, limit = [], sizer(step), self._target.limit
+        for positions, kept in groups:
+            outputs = tuple(step.outputs[at] for at in positions)
+            inputs = Program(needed_for(step.instructions, outputs, {*kept, *phases.inputs}), outputs).inputs
+            excess = resting_bytes(step, plan) + sum(map(size, outputs)) - limit if limit else 0
+            program = cache(partial(output_program, step, plan, positions, kept))
+            found.append(Later(positions, set(inputs), program, bool(kept), excess))
+        return found
 
     def backward(self, which: stitch.Backward, from_inputs: bool) -> tuple[stitch.Stitched, Backward]:
         """Any but the planned one recomputes what the forward did not save."""
@@ -189,7 +220,11 @@ class Template:
         given = {value: forward.inputs[value] for value in stitched.sources}
         step = _lowered(self._plan, stitched.graph, given, forward)
         at_hand = {*step.inputs.values(), KEYS, *(() if from_inputs else self.forward.saved)}
-        backward = self._backward(stitched, which, step, backward_program(step, at_hand))
+        plan = fit(step, self._plan, self._target.limit, (), self._accumulates).plan
+        saves = plan.is_sliced or plan.recomputed or not self.growth
+        backward = self._backward(
+            stitched, which, step, backward_from_inputs(step, plan) if saves else backward_program(step, at_hand)
+        )
         registers = [step.inputs[value] for value in stitched.sources]
         backward.renamed = dict(zip(registers, self.forward.source_registers, strict=True))
         return backward
@@ -246,6 +281,8 @@ class Step:
         for old_call, new_call in pairs:
             _add_fragments(resizing, old_call.forward, new_call.forward)
         self._match_backward(resizing, stitched)
+        if resizing.growth() > self._template.growth:
+            raise CantResize
         layouts = dict.fromkeys((old.meta.spec, old.layout, new.layout) for old, new in sources if old.layout)
         resizing.add_actions(actions, layouts)  # type: ignore[arg-type]
 

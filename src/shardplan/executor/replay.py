@@ -18,7 +18,7 @@ from shardplan.comm.agreement import all_gather_ints
 from shardplan.comm.job import Job
 from shardplan.errors import ShardplanError
 from shardplan.ops.registry import bind
-from shardplan.program.instructions import Action, Compute, Program
+from shardplan.program.instructions import Action, Compute, Program, Sliced
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def is_replayable(program: Program) -> bool:
 
 def _only_launches(action: Action) -> bool:
     if not isinstance(action, Compute):
-        return True
+        return not isinstance(action, Sliced)
     bound, op = bind(action.call), action.call.op
     is_known = op.namespace == "aten" and (bool(bound.rule.pattern) or not bound.inputs or not bound.outputs)
     return is_known and action.draw is None and "linalg" not in str(op).replace("linalg_vector_norm", "")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -28,6 +28,7 @@ from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.eager.meta import GlobalMeta, dense_meta
 from shardplan.eager.plain import compare_after, count_as_whole
 from shardplan.errors import ShardplanError
+from shardplan.executor.accumulation import total_of
 from shardplan.executor.deferred import Debt, Deferred
 from shardplan.executor.step import Backward, Forward, Held
 from shardplan.executor.twice import Twice
@@ -98,6 +99,7 @@ class _Sources(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Run, group: int, *tensors: Tensor) -> Tensor:
         ctx.run, ctx.group = run, group
+        run.group_nodes[group] = weakref.ref(ctx)
         ctx.set_materialize_grads(False)
         return torch.empty((), device=tensors[0].device)
 
@@ -134,6 +136,7 @@ class _Run:
     ) -> None:
         self.step, self.number = step, number
         self.nodes: dict[int, weakref.ref[Any]] = {}
+        self.group_nodes: dict[int, weakref.ref[Any]] = {}
         self.metas: dict[int, GlobalMeta] = {}
         self._tensors = [x if x.requires_grad else x.detach() for x in tensors]  # Their `data` may be replaced.
         self._keys = keys
@@ -161,8 +164,10 @@ class _Run:
             after_backward(lambda: self._flows.pop(number).end())
         return self._flows[number]
 
-    def gradients(self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool) -> dict[int, Tensor]:
-        """With `last`, this backward needs nothing more of the run."""
+    def gradients(
+        self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool, owed: Collection[int] = ()
+    ) -> dict[int, Tensor]:
+        """With `last`, this backward needs nothing more of the run, and these are final for the `owed` groups."""
         if self._inputs is None or not self._spent.isdisjoint(which.starts):
             raise ShardplanError(
                 "This call's backward has run already, and freed what it saved. Pass retain_graph=True the first time."
@@ -179,12 +184,14 @@ class _Run:
             "Every rank must run each backward, from the same outputs and with the same hooks.",
         )
         try:
-            return self._compute(which, tangents, last)
+            return self._compute(which, tangents, last, owed if last else ())
         except Exception as error:
             self.step.job_mesh.job.report(error)
             raise
 
-    def _compute(self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool) -> dict[int, Tensor]:
+    def _compute(
+        self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool, owed: Collection[int]
+    ) -> dict[int, Tensor]:
         twice = torch.is_grad_enabled()
         with self.step.in_backward(op_by_op=twice), modes.unwatched():
             if twice:
@@ -194,10 +201,21 @@ class _Run:
             backward = self.step.backward(which, from_inputs=self._saved is None)
             self._check(backward.needs_sources, backward.needs_outputs)
             assert self._inputs is not None
-            held = self._inputs | (self._saved or {})
+            held, totals = self._inputs | (self._saved or {}), self._totals(owed)
             if last:
                 self._free(which.starts)
-            return backward(held, tangents)
+            return backward(held, tangents, totals)
+
+    def _totals(self, groups: Collection[int]) -> dict[int, GlobalTensor]:
+        found = {}
+        for group in groups:
+            sources = self.step.links.groups[group]
+            leaves = [self._tensors[at] for at in sources]
+            if any(x.is_leaf and x.grad is not None for x in leaves) and (node := self.group_nodes[group]()):
+                for at, x, (edge, _) in zip(sources, leaves, node.next_functions, strict=True):
+                    if edge is not None and x.is_leaf and (total := total_of(x, edge)) is not None:
+                        found[at] = total
+        return found
 
     def _differentiable(self) -> Twice:
         self._check(range(len(self._tensors)), ())
@@ -241,6 +259,7 @@ class _Flow:
         """The outputs that a gradient flows to from later ones."""
         self._debts: dict[int, Debt] = {}
         self._gradients: dict[int, Tensor] | None = None
+        self._unserved = set(range(len(self._links.groups)))
         self.twice: Twice | None = None
 
     def arrive(self, position: int, grad: Tensor | None) -> list[Tensor | None]:
@@ -286,7 +305,8 @@ class _Flow:
             which, tangents = stitch.Backward(frozenset(self._tangents), frozenset(self._stops)), dict(self._tangents)
             if last:
                 self.end()
-            self._gradients = self._run.gradients(which, tangents, last)
+            self._gradients = self._run.gradients(which, tangents, last, self._unserved)
+        self._unserved.discard(group)
         return [(self._gradients or {}).pop(at, None) for at in self._links.groups[group]]
 
     def end(self) -> None:

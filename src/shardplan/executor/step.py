@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from shardplan.comm.job import JobMesh
-from shardplan.eager.global_tensor import shard_of, wrap
+from shardplan.eager.global_tensor import GlobalTensor, shard_of, wrap, wrap_later
 from shardplan.eager.meta import dense_meta
-from shardplan.executor.replay import Replay, Run, is_replayable
+from shardplan.executor.accumulation import add_to
+from shardplan.executor.replay import Replay, is_replayable
+from shardplan.executor.unread import Unread
 from shardplan.interpreter.kernels import Kernels, in_memory_order
 from shardplan.interpreter.loop import Loop
 from shardplan.layout.rule import TensorSpec
@@ -51,6 +53,22 @@ class Port(NamedTuple):
             return local.detach()
         return wrap(local, dense_meta(self.spec.shape, local, self.job_mesh, self.layout, self.order))
 
+    def later(self, compute: Callable[[], Tensor], device: torch.device) -> Tensor:
+        like = torch.empty(0, dtype=self.spec.dtype, device=device)
+        return wrap_later(compute, dense_meta(self.spec.shape, like, self.job_mesh, self.layout, self.order))
+
+
+class Later(NamedTuple):
+    """Outputs that a forward defers, and that one program computes."""
+
+    positions: Sequence[int]
+    inputs: Collection[Register]
+    program: Callable[[], Program]
+    is_short: bool
+    """Whether it needs so few weights that they can be copied."""
+    excess: int
+    """The bytes by which they would pass the memory limit."""
+
 
 class Target(NamedTuple):
     """What programs are made for."""
@@ -62,22 +80,26 @@ class Target(NamedTuple):
     fused: bool = False
     replayed: bool = False
     """Whether a program may run as a CUDA graph."""
+    limit: int | None = None
+    """The memory limit, if the user gave one."""
 
 
 class _Phase:
     def __init__(self, step: LoweredStep, program: Program, target: Target) -> None:
-        self._graph, self._job_mesh = step.graph, target.job_mesh
+        self._graph, self._job_mesh, self._returns_memory = step.graph, target.job_mesh, target.returns_memory
         self.program = finalize(program, step.mesh, target.device.type, target.fused)
         self._loop = Loop(self.program, target.returns_memory)
         self._constants = {step.inputs[value]: x for value, x in step.graph.constants.items()}
         self._takes: dict[int, tuple[Register, Port]] = {}
         """By the position of a source or an output."""
         self._gives: dict[int, Port] = {}
-        self._run: Run
+        self._run: Callable[..., list[Any]]
+        self._takes_sinks = True
         self._device, self._replayed = target.device, target.replayed and is_replayable(program)
         self._fixed = {step.inputs[value] for value in step.graph.parameters.values()} | set(self._constants)
         """The inputs that lie in the same place at each run."""
         self._handed = 0
+        self._kernels: Kernels
 
     def _port(self, value: int, layout: Layout, **more: Any) -> Port:
         spec = self._graph.values[value]
@@ -96,9 +118,10 @@ class _Phase:
         phase._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
         phase._gives = {at: resized(port) for at, port in self._gives.items()}
         loop, own = self._loop, [kernels(resizing.action(action)) for action in self.program.actions]
-        phase._run = lambda inputs: loop.run(own, inputs)
+        phase._run, phase._kernels = partial(loop.run, own), kernels
         if repeats and self._replayed:
             fixed = {at for at, register in enumerate(self.program.inputs) if register in self._fixed}
+            phase._takes_sinks = False
             phase._run = Replay(phase._run, self._job_mesh.job, self._device, fixed, self._handed)
         return phase
 
@@ -111,6 +134,7 @@ class Forward(_Phase):
         target: Target,
         sources: Sequence[int],
         orders: Sequence[Shape | None],
+        later: Sequence[Later] = (),
     ) -> None:
         """`sources` are the values of the tensors that it is given. An output without an order is not handed over."""
         super().__init__(step, phases.forward, target)
@@ -121,9 +145,15 @@ class Forward(_Phase):
         for at, value in enumerate(sources):
             if value in read:
                 self._takes[at] = step.inputs[value], self._port(value, sharding.inputs[value])
-        handed = [at for at, order in enumerate(orders) if order is not None]
-        shared = _shared([step.outputs[at] for at in handed], phases.forward)
-        for at, is_shared in zip(handed, shared, strict=True):
+        computed = [at for at in range(len(orders)) if at not in phases.deferred]
+        handed = [at for at in computed if orders[at] is not None]
+        self._places, self._later = {at: place for place, at in enumerate(computed)}, later
+        self._later_ports = {
+            at: self._port(graph.outputs[at], sharding.outputs[at], order=orders[at]) for at in phases.deferred
+        }
+        shared = _shared([*(step.outputs[at] for at in handed), *phases.kept], phases.forward)
+        self._kept = {register: (len(computed) + i, shared[len(handed) + i]) for i, register in enumerate(phases.kept)}
+        for at, is_shared in zip(handed, shared, strict=False):
             fields = {"order": orders[at], "plain": at in graph.plain, "shared": is_shared}
             self._gives[at] = self._port(graph.outputs[at], sharding.outputs[at], **fields)
         self.saved, self.owner = phases.saved, phases.forward.owners
@@ -134,7 +164,7 @@ class Forward(_Phase):
         }
         saved_memories = {self.owner.get(register, register) for register in self.saved}
         self.saved_outputs = {at for at, memory in self.output_memories.items() if memory in saved_memories}
-        self.inputs, self._handed = phases.inputs, len(step.outputs)
+        self.inputs, self._handed = phases.inputs, len(computed) + len(phases.kept)
 
     def __call__(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> tuple[dict[int, Tensor], Held, Held]:
         """The outputs by position; the inputs, which serve any backward; and what the planned one needs."""
@@ -142,7 +172,31 @@ class Forward(_Phase):
         inputs |= {**self._constants, KEYS: keys}
         results = self._run([inputs[register] for register in self.program.inputs])
         saved = dict(zip(self.saved, results[len(results) - len(self.saved) :], strict=True))
-        return {at: port.tensor(results[at]) for at, port in self._gives.items()}, inputs, saved
+        outputs = {at: port.tensor(results[self._places[at]]) for at, port in self._gives.items()}
+        for later in self._later:
+            unread = self._unread(later, tensors, inputs, results)
+            outputs |= {
+                at: self._later_ports[at].later(partial(unread.shard, at), self._device) for at in later.positions
+            }
+        return outputs, inputs, saved
+
+    def _unread(self, later: Later, tensors: Sequence[Tensor], inputs: Held, results: Sequence[Any]) -> Unread:
+        given = {register: tensors[at] for at, (register, _) in self._takes.items() if register in later.inputs}
+        watched = {r: x for r, x in given.items() if isinstance(x, GlobalTensor) and not later.is_short}
+        held = {r: x.clone() if r in given and r not in watched else x for r, x in inputs.items() if r in later.inputs}
+        for register, (place, is_shared) in self._kept.items():
+            if register in later.inputs:
+                held[register] = results[place].clone() if is_shared else results[place]
+        return Unread(self._job_mesh.job, partial(self._compute, later), held, list(watched.values()), later.excess)
+
+    def _compute(self, later: Later, held: Held) -> dict[int, Tensor]:
+        program = finalize(later.program(), self._job_mesh.mesh, self._device.type)
+        kernels = list(map(self._kernels, program.actions))
+        results = Loop(program, self._returns_memory).run(kernels, [held[register] for register in program.inputs])
+        return {
+            at: in_memory_order(x.clone() if is_shared else x, self._later_ports[at].order)
+            for at, x, is_shared in zip(later.positions, results, _shared(program.outputs, program), strict=True)
+        }
 
 
 class Backward(_Phase):
@@ -160,7 +214,7 @@ class Backward(_Phase):
         self._fixed.update(forward.saved)
         for at, register in step.tangents.items():
             self._takes[at] = register, self._port(step.graph.tangents[at], step.sharding.outputs[at])
-        shared = _shared(step.gradients.values(), program)
+        shared = _shared(program.outputs, program)
         for (value, layout), is_shared in zip(step.gradient_layouts.items(), shared, strict=True):
             self._gives[ends[value]] = self._port(value, layout, plain=ends[value] in plain, shared=is_shared)
         needed = {forward.owner.get(register, register) for register in program.inputs}
@@ -170,16 +224,26 @@ class Backward(_Phase):
         self.renamed: Mapping[Register, Register] = {}
         """For inputs that have another register in the forward."""
 
-    def __call__(self, held: Held, tangents: dict[int, Tensor]) -> dict[int, Tensor]:
-        """Takes both over, so that what the caller has let go of is freed after its last use."""
+    def __call__(
+        self, held: Held, tangents: dict[int, Tensor], totals: Mapping[int, GlobalTensor]
+    ) -> dict[int, Tensor]:
+        """Takes the first two over, so that what the caller has let go of is freed after its last use.
+
+        The gradient of a source that is in `totals` may be added to that instead of being returned.
+        """
         held |= self._constants
         for at, (register, port) in self._takes.items():
             held[register] = port.shard(tangents.pop(at))
         arguments = [held[self.renamed.get(register, register)] for register in self.program.inputs]
         held.clear()
-        results = self._run(arguments)[::-1]
+        sinks = {
+            place: partial(add_to, totals[at])
+            for place, (at, port) in enumerate(self._gives.items() if totals and self._takes_sinks else ())
+            if at in totals and totals[at].sbp == port.layout
+        }
+        results = (self._run(arguments, sinks) if sinks else self._run(arguments))[::-1]
         arguments.clear()
-        return {at: port.tensor(results.pop()) for at, port in self._gives.items()}
+        return {at: port.tensor(x) for at, port in self._gives.items() if (x := results.pop()) is not None}
 
 
 def _shared(registers: Iterable[Register], program: Program) -> list[bool]:

@@ -16,13 +16,28 @@ from shardplan.comm.job import JobMesh
 from shardplan.comm.transfer import Finish, Transfer
 from shardplan.interpreter.compiled import Compiled, interpret
 from shardplan.interpreter.loop import Kernel
+from shardplan.interpreter.slices import Turns, collect
 from shardplan.ir.graph import Call
+from shardplan.kernels.dropout.op import drawing
 from shardplan.layout.shards import Shape
 from shardplan.layout.signatures import Signature
 from shardplan.layout.strides import is_dense
+from shardplan.ops.calls import BY_POSITION
 from shardplan.ops.kernel import Shard, kernel, overwriting_kernel
 from shardplan.ops.registry import as_sequence, bind
-from shardplan.program.instructions import Action, Compute, Convert, Free, Fused, InPlace, Prepare, Start, Wait
+from shardplan.program.instructions import (
+    Action,
+    Collect,
+    Compute,
+    Convert,
+    Free,
+    Fused,
+    InPlace,
+    Prepare,
+    Sliced,
+    Start,
+    Wait,
+)
 
 _IN_TURN = [tuple(range(ndim)) for ndim in range(65)]
 
@@ -30,9 +45,14 @@ _IN_TURN = [tuple(range(ndim)) for ndim in range(65)]
 class Kernels:
     """Makes each action's kernel once. All ranks must ask for the same ones, as that may make process groups."""
 
-    def __init__(self, job_mesh: JobMesh, device: torch.device, earlier: Kernels | None = None) -> None:
+    def __init__(
+        self, job_mesh: JobMesh, device: torch.device, earlier: Kernels | None = None, returns_memory: bool = False
+    ) -> None:
         """With `earlier`, which has the kernels for other sizes, nothing new is compiled."""
-        self._job_mesh, self._device = job_mesh, device
+        self._job_mesh, self._device, self._returns_memory = job_mesh, device, returns_memory
+        self._turns: dict[int, list[Kernels]] = {}
+        self._compiled: dict[object, Kernel] = {}
+        """Shared by all turns."""
         self._earlier: dict[Action, Kernel] | None = earlier._made if earlier else None
         self._made: dict[Action, Kernel] = {}
         self._shards: dict[tuple[Call, Signature], Shard] = {}
@@ -66,10 +86,28 @@ class Kernels:
                 return partial(_if_dense, overwrite, plain) if through_view else overwrite
             case Fused(steps, gives):
                 function = partial(interpret, [(self(each), *rest) for each, *rest in steps], gives)
-                return function if self._earlier is not None else Compiled(self._job_mesh.job, function)
+                if self._earlier is not None:
+                    return function
+                key = action, *(self.shard(each).geometry for each, _, _ in steps if isinstance(each, Compute))
+                return self._compiled.setdefault(key, Compiled(self._job_mesh.job, function))
+            case Sliced(count, body):
+                kernels = [list(map(each, body.actions)) for each in self._in_turns(count)]
+                return Turns(action, kernels, self._returns_memory)
+            case Collect(convert):
+                return partial(collect, self._transfer(convert), self._job_mesh.coordinate[-1])
+
+    def _in_turns(self, count: int) -> list[Kernels]:
+        if count not in self._turns:
+            meshes = (self._job_mesh.in_turn(turn, count) for turn in range(count))
+            self._turns[count] = [Kernels(each, self._device, None, self._returns_memory) for each in meshes]
+            for each in self._turns[count]:
+                each._compiled = self._compiled
+        return self._turns[count]
 
     def _compute(self, action: Compute) -> Kernel:
         call, signature = action.call, action.signature
+        if action.draw is not None and call.op in BY_POSITION:
+            return partial(_draw_by_position, drawing(call, signature, self._job_mesh, self._device), *action.draw)
         run = _present(kernel(call, bind(call), signature, self.shard(action), self._device), call)
         if action.orders is not None:
             run = partial(_with_orders, run, action.orders)
@@ -119,6 +157,11 @@ def _draw(run: Kernel, key: int, numbers: tuple[int, ...], device: torch.device,
     *tensors, keys = inputs
     with rng.seeded(rng.seed_for(keys[key], *numbers), device):
         return run(*tensors)
+
+
+def _draw_by_position(run: Kernel, key: int, number: int, *inputs: Any) -> Any:
+    *tensors, keys = inputs
+    return run(rng.seed_for(keys[key], number), *tensors)
 
 
 def _start(job_mesh: JobMesh, batch: Sequence[Transfer], *shards: Tensor, donate: bool = False) -> Finish:

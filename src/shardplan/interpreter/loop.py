@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,6 +25,8 @@ class _Line(NamedTuple):
     """Set if there is exactly one."""
     outputs: list[int]
     freed: list[int]
+    finished: list[int]
+    """The program's outputs that it is the last to use."""
 
 
 class Loop:
@@ -41,16 +44,24 @@ class Loop:
                 self._lines[-1].freed.extend(inputs)
             else:
                 only = outputs[0] if len(outputs) == 1 else None
-                self._lines.append(_Line(numbers[each.action], inputs, only, outputs, []))
+                self._lines.append(_Line(numbers[each.action], inputs, only, outputs, [], []))
         self._outputs = [slots[register] for register in program.outputs]
+        last = {slot: line for line in self._lines for slot in (*line.inputs, *line.outputs)}
+        for slot, count in Counter(self._outputs).items():
+            if count == 1 and slot in last:
+                last[slot].finished.append(slot)
         self._slot_count, self._returns_memory = len(slots), returns_memory
 
-    def run(self, kernels: Sequence[Kernel], inputs: list[Any]) -> list[Any]:
-        """Takes `inputs` over, so that a tensor that the caller has let go of is freed after its last use."""
+    def run(self, kernels: Sequence[Kernel], inputs: list[Any], sinks: Mapping[int, Kernel] | None = None) -> list[Any]:
+        """Takes `inputs` over, so that a tensor that the caller has let go of is freed after its last use.
+
+        An output whose position is in `sinks` may be given to that function as soon as it is done. It is then None.
+        """
+        sinks = sinks and {self._outputs[position]: sink for position, sink in sinks.items()}
         held, returns_memory, unreturned = inputs, self._returns_memory, RETURNED_EVERY
         held += [None] * (self._slot_count - len(inputs))
         with plain_ops():
-            for number, arguments, only, results, freed in self._lines:
+            for number, arguments, only, results, freed, finished in self._lines:
                 if returns_memory and unreturned >= RETURNED_EVERY:
                     return_freed_memory()
                     unreturned = 0
@@ -58,6 +69,10 @@ class Loop:
                     held[only] = kernels[number](*[held[slot] for slot in arguments])
                 else:
                     _store(held, results, kernels[number](*[held[slot] for slot in arguments]))
+                if sinks and (sunk := [slot for slot in finished if slot in sinks]):
+                    for slot in sunk:
+                        sinks[slot](held[slot])
+                    freed = [*freed, *sunk]
                 for slot in freed:
                     if returns_memory:
                         unreturned += _bytes(held[slot])

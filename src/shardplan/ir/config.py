@@ -33,6 +33,12 @@ class Config:
     memory_limit: int | None = None
     """The most bytes that a rank may need in a step like the example's. Text such as "24GiB" will do. None means the
     machine's memory."""
+    microbatches: Annotated[int, described("None or a whole number, 1 or more", ge=1)] | None = None
+    """Into how many slices a call cuts each rank's rows, to run them in turn. The results are those of the whole
+    batch. None lets the search choose, which slices only to fit the memory."""
+    autocast: Any = None
+    """`torch.bfloat16` or `torch.float16`, or its name: the forward runs under `torch.autocast`. `plan` then prices
+    mixed precision, also for a GPU that is not there."""
     optimizer: str = "adamw"
     """Whose time and state the plan counts: "adamw", "adam", "sgd", "momentum", "adagrad", "rmsprop" or "adafactor"."""
     pins: _Pins = field(default_factory=dict)
@@ -61,6 +67,10 @@ class Config:
         own["pins"] = {} if self.pins is None else self.pins
         if isinstance(self.timeout, timedelta):
             own["timeout"] = self.timeout.total_seconds()
+        if self.autocast is not None:
+            own["autocast"] = str(self.autocast).removeprefix("torch.")
+            if self.autocast not in ("bfloat16", "float16"):
+                raise ShardplanError(f"autocast must be None, torch.bfloat16 or torch.float16, not {self.autocast!r}.")
         if self.memory_limit is not None:
             own["memory_limit"] = parse_size(self.memory_limit, "memory_limit")
         for name, choices in (("strategy", get_args(Strategy)), ("optimizer", tuple(OPTIMIZERS))):

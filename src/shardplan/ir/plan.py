@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from shardplan.checks import Count, Number
+from shardplan.checks import Count, Number, described
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import Layout
@@ -37,6 +38,8 @@ class Forecast:
     """Bytes in the course of the forward, the backward and the optimizer's step: the most in each run of ops."""
     conversions: Mapping[str, Count] = field(default_factory=dict)
     """How many tensors go through each kind of collective in a step. Small ones are merged when they run."""
+    slices: Mapping[str, Count] = field(default_factory=dict)
+    """The modules that run in slices of tokens, each with their number."""
     without_rule: Mapping[str, Number] = field(default_factory=dict)
     """The seconds taken by each op that runs replicated because it has no rule."""
     gap: Number = 0.0
@@ -74,6 +77,17 @@ class PlanSpec:
     """Parameters whose converted copies are dropped after the forward, and made again for the backward."""
     recomputed: tuple[tuple[str, ...], ...] = ()
     """Runs of modules whose activations are dropped after the forward, and computed again for the backward."""
+    recomputed_ops: tuple[tuple[str, ...], ...] = ()
+    """Runs of modules in which that is done only for cheap ops whose operands are saved anyway, such as activations."""
+    microbatches: Annotated[int, described("a whole number, 1 or more", ge=1)] = 1
+    """Into how many slices a call cuts each rank's rows, to run them in turn."""
+    slice_bytes: Annotated[int, described("a whole number, 1 or more", ge=1)] | None = None
+    """An output head, a wide MLP or attention whose tensors are larger runs in slices of tokens, of this size."""
+    defers_outputs: bool = False
+    """Whether outputs beside the loss, such as a cache, are left to be computed when they are read. Logits are so
+    whenever they are sliced."""
+    autocast: str | None = None
+    """The dtype under which the forward runs, if the setting gave one."""
     compressed: Mapping[str, tuple[Count, ...]] = field(default_factory=dict)
     """For some parameters, the axes on which the gradient is left P, for an optimizer of `dgc` to exchange."""
     obstacle: str | None = None
@@ -82,3 +96,8 @@ class PlanSpec:
     """What a step is predicted to cost."""
     choices: Mapping[str, tuple[str, tuple[Choice, ...]]] = field(default_factory=dict, compare=False)
     """For each op's place in the graph: the call that was priced there, and what it does on each axis. A cache."""
+
+    @property
+    def is_sliced(self) -> bool:
+        """Whether anything runs in turns."""
+        return self.microbatches > 1 or self.slice_bytes is not None

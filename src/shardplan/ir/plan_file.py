@@ -23,6 +23,7 @@ from shardplan.layout.signatures import Choice, Linear, Split
 from shardplan.units import size_text
 
 _SETTINGS = ("strategy", "optimizer", "regathered", "recomputed", "compressed", "obstacle", "memory_limit")
+_SETTINGS += ("recomputed_ops", "microbatches", "slice_bytes", "defers_outputs", "autocast")
 _FIGURES = tuple(each.name for each in fields(Forecast) if each.name != "fixed_strategies")
 _TYPES = get_type_hints(PlanSpec, include_extras=True) | get_type_hints(Forecast, include_extras=True)
 _OTHERS = ("mesh", "step_time", "comparison", "parameters", "machine", "choices")

@@ -43,6 +43,12 @@ class Mesh:
         """The number of ranks."""
         return math.prod(self.shape)
 
+    def with_axis(self, size: int) -> Mesh:
+        """With one more axis, the last. It is for turns in time, so the limits on ranks don't apply."""
+        mesh = object.__new__(Mesh)
+        object.__setattr__(mesh, "shape", (*self.shape, size))
+        return mesh
+
     def coordinate(self, rank: int) -> Coordinate:
         """Where `rank` lies on each axis."""
         return tuple(rank // self._stride(axis) % size for axis, size in enumerate(self.shape))

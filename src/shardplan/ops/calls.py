@@ -16,6 +16,9 @@ from shardplan.ir.graph import Call
 from shardplan.layout.rule import TensorSpec
 from shardplan.ops.registry import as_sequence, aten
 
+BY_POSITION = frozenset([aten.bernoulli.p, aten.native_dropout.default, aten.rand.default, aten.randn.default])
+"""The random ops whose every entry follows from a key and its global position, and so not from how they are split."""
+
 
 def tensors_in(items: Iterable[Any]) -> Iterator[Tensor]:
     """The tensors among an op's arguments or results, in order."""

@@ -70,6 +70,12 @@ class Shard:
             start, length = start * size + held.start, length * held.size
         return Range(start, length)
 
+    @property
+    def geometry(self) -> tuple[Any, ...]:
+        """Equal for shards on which a kernel does the same."""
+        starts = map(self.start, sorted(self.factors & self._bound.contiguous))
+        return *self.shapes, *self.sizes.inputs, *starts
+
     def whole(self, factor: str) -> int:
         """A factor's global size."""
         return self._bound.sizes[factor]

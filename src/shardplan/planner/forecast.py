@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+import torch
 
 from shardplan.ir.config import Config
 from shardplan.ir.graph import Graph, GraphSharding
@@ -20,10 +23,12 @@ from shardplan.planner.memory import forecast_memory
 from shardplan.planner.pricing import Pricing, compressed_axes
 from shardplan.planner.search import Answer
 from shardplan.planner.sites import Role, Site
-from shardplan.program.instructions import Compute, Convert, Instruction, Start
-from shardplan.program.lowering import lower_step
+from shardplan.program.instructions import Collect, Compute, Convert, Instruction, Sliced, Start
+from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.passes import finalize
-from shardplan.program.phases import ModuleRun, Phases, split_phases
+from shardplan.program.regions import MICROBATCH
+from shardplan.program.slicing import phases_of, rows_of
+from shardplan.program.time_axis import ports, shard_bytes, with_meshes
 
 
 class Cost(NamedTuple):
@@ -34,99 +39,139 @@ class Cost(NamedTuple):
     communication: float
 
 
-class Draft:
-    """A signature for every site. What is dropped after the forward is still open."""
+def draft_of(graph: Graph, sites: Sequence[Site], answer: Answer, pricing: Pricing) -> Draft:
+    config, chosen = pricing.config, list(zip(sites, answer.signatures, strict=True))
+    layout_of = {value: layout for site, s in chosen for value, layout in zip(site.gives, s.outputs, strict=True)}
+    parameters = [(site, s) for site, s in chosen if site.role is Role.PARAMETER]
+    plan = PlanSpec(
+        mesh=pricing.mesh,
+        layouts={name: layout_of[value] for name, value in graph.parameters.items()},
+        shapes={name: graph.values[value].shape for name, value in graph.parameters.items()},
+        strategy=config.strategy,
+        machine=pricing.machine,
+        optimizer=config.optimizer,
+        microbatches=config.microbatches or 1,
+        autocast=config.autocast,
+        compressed={site.place: axes for site, s in chosen if (axes := compressed_axes(s))},
+        choices={site.place: (site.call, s.choices) for site, s in chosen if site.role in (Role.OP, Role.OUTPUT)},
+        forecast=Forecast(
+            communication_time=sum(pricing.exchange(*each) for each in parameters),
+            optimizer_time=sum(pricing.compute(*each) for each in parameters),
+            gap=answer.gap,
+            by_turns=answer.by_turns,
+        ),
+    )
+    handed_over = {site.index: s.inputs[0] for site, s in chosen if site.role is Role.OUTPUT}
+    outputs = [handed_over.get(position, layout_of[value]) for position, value in enumerate(graph.outputs)]
+    inputs = {value: layout_of[value] for value in graph.inputs}
+    sharding = GraphSharding({site.index: s for site, s in chosen if site.role is Role.OP}, inputs, outputs)
+    step = lower_step(graph, sharding, pricing.mesh, pricing.machine, plan.compressed)
+    return Draft(plan, step, sites, pricing, range(len(outputs)))
 
-    def __init__(self, graph: Graph, sites: Sequence[Site], answer: Answer, pricing: Pricing) -> None:
-        self._answer, self._pricing, config = answer, pricing, pricing.config
-        chosen = list(zip(sites, answer.signatures, strict=True))
-        layout_of = {value: layout for site, s in chosen for value, layout in zip(site.gives, s.outputs, strict=True)}
-        self._ops = {site.index: (site, s) for site, s in chosen if site.role is Role.OP}
-        self._parameters = [(site, s) for site, s in chosen if site.role is Role.PARAMETER]
+
+class Draft:
+    """A signature for every op. What is sliced, and what is dropped after the forward, is still open."""
+
+    def __init__(
+        self,
+        plan: PlanSpec,
+        step: LoweredStep,
+        sites: Sequence[Site],
+        pricing: Pricing,
+        deferrable: Collection[int],
+        accumulates: bool = False,
+    ) -> None:
+        """The forecast of `plan` has the optimizer's part of a step. With `accumulates`, gradients exist already."""
+        self.plan, self.step, self._pricing, self._accumulates = plan, step, pricing, accumulates
+        graph = step.graph
+        self.deferrable = [at for at in deferrable if at not in graph.plain and at not in graph.tangents]
+        self._sites = {site.index: site for site in sites if site.role is Role.OP}
         self._module_of = {value: node.module for node in graph.nodes for value in node.outputs}
         self._module_of |= {value: name.rpartition(".")[0] for name, value in graph.parameters.items()}
         self._op_seconds: dict[object, tuple[float, float]] = {}
-        self.plan = PlanSpec(
-            mesh=pricing.mesh,
-            layouts={name: layout_of[value] for name, value in graph.parameters.items()},
-            shapes={name: graph.values[value].shape for name, value in graph.parameters.items()},
-            strategy=config.strategy,
-            machine=pricing.machine,
-            optimizer=config.optimizer,
-            compressed={site.place: axes for site, s in chosen if (axes := compressed_axes(s))},
-            choices={site.place: (site.call, s.choices) for site, s in chosen if site.role in (Role.OP, Role.OUTPUT)},
-        )
-        handed_over = {site.index: s.inputs[0] for site, s in chosen if site.role is Role.OUTPUT}
-        outputs = [handed_over.get(position, layout_of[value]) for position, value in enumerate(graph.outputs)]
-        inputs = {value: layout_of[value] for value in graph.inputs}
-        sharding = GraphSharding({index: s for index, (_, s) in self._ops.items()}, inputs, outputs)
-        self.step = lower_step(graph, sharding, pricing.mesh, pricing.machine, self.plan.compressed)
+        self._forecasts: dict[object, Forecast] = {}
 
-    def costs(self, instruction: Instruction) -> Iterator[Cost]:
-        """One for an op, and one for each conversion in a collective."""
-        action, module = instruction.effect, instruction.origin.module
+    @cached_property
+    def most_microbatches(self) -> int:
+        rows = rows_of(self.step, self.plan)
+        return rows.count if rows and rows.is_useful else 1
+
+    def costs(self, instruction: Instruction, mesh: Mesh | None = None) -> Iterator[Cost]:
+        """One for an op, and one for each conversion in a collective. In a loop, `mesh` has the turns."""
+        action, module, mesh = instruction.effect, instruction.origin.module, mesh or self.step.mesh
+        turns = mesh.size // self.step.mesh.size
         if isinstance(action, Start):
             for convert, source in zip(action.converts, instruction.inputs, strict=True):
-                yield self._conversion(convert, self._module_of.get(source.value, ""))
-        elif isinstance(action, Convert):
-            yield self._conversion(action, module)
-        elif instruction.origin.node is not None:
-            site, signature = self._ops[instruction.origin.node]
-            key = site.bound, signature, bool(site.saved)
-            if key not in self._op_seconds:
-                self._op_seconds[key] = self._pricing.compute(site, signature), self._pricing.exchange(site, signature)
+                yield self._conversion(convert, self._module_of.get(source.value, ""), turns)
+        elif isinstance(action, Convert) and action.step.axis < self.step.mesh.ndim:
+            yield self._conversion(action, module, turns)
+        elif isinstance(action, Compute) and instruction.origin.node is not None:
+            site = self._sites[instruction.origin.node]
+            if (key := (site.bound, action.signature, bool(site.saved), mesh)) not in self._op_seconds:
+                exchange = self._pricing.exchange(site, self.step.sharding.signatures[site.index], turns)
+                self._op_seconds[key] = turns * self._pricing.on(mesh).compute(site, action.signature), exchange
             yield Cost(module, *self._op_seconds[key])
+        elif isinstance(action, Compute | Convert | Collect):  # It copies, adds or scales one tensor.
+            operands, results = ports(action.convert if isinstance(action, Collect) else action)
+            size = shard_bytes(*(operands if isinstance(action, Collect) else results)[0], mesh)
+            machine = self._pricing.machine
+            yield Cost(module, turns * (machine.op_overhead + 3 * size / machine.memory_bandwidth), 0.0)
 
-    def _conversion(self, convert: Convert, module: str) -> Cost:
-        seconds = self._pricing.step(convert.step, convert.spec, convert.overlapped)
+    def _conversion(self, convert: Convert, module: str, turns: int) -> Cost:
+        seconds = turns * self._pricing.step(convert.step, convert.spec, convert.overlapped)
         return Cost(module, 0.0, seconds) if convert.step.kind.communicates else Cost(module, seconds, 0.0)
 
-    def finish(self, regathered: Sequence[str] = (), recomputed: Sequence[ModuleRun] = ()) -> tuple[PlanSpec, Phases]:
-        """Time and memory are counted without fusion, which a call may or may not get."""
-        phases, pricing = split_phases(self.step, regathered, recomputed), self._pricing
-        forward, backward = (
-            finalize(each, pricing.mesh, pricing.machine.device) for each in (phases.forward, phases.backward)
-        )
-        instructions = (*forward.instructions, *backward.instructions)
+    def finish(self, plan: PlanSpec) -> PlanSpec:
+        """With its forecast. Time and memory are counted without fusion, which a call may or may not get."""
+        dropped = plan.regathered, plan.recomputed, plan.recomputed_ops
+        if (key := (*dropped, plan.microbatches, plan.slice_bytes, plan.defers_outputs)) not in self._forecasts:
+            self._forecasts[key] = self._forecast(plan)
+        return dataclasses.replace(plan, forecast=self._forecasts[key])
+
+    def _forecast(self, plan: PlanSpec) -> Forecast:
+        mesh, device = plan.mesh, plan.machine.device
+        phases = phases_of(self.step, plan, self.deferrable, torch.device(device))
+        forward, backward = (finalize(each, mesh, device) for each in (phases.forward, phases.backward))
+        instructions = [*with_meshes(forward, mesh), *with_meshes(backward, mesh)]
         times: dict[str, tuple[float, float]] = {}
-        for module, compute, communication in (cost for each in instructions for cost in self.costs(each)):
+        for module, compute, communication in (cost for each in instructions for cost in self.costs(*each)):
             before = times.get(module, (0.0, 0.0))
             times[module] = before[0] + compute, before[1] + communication
-        exchanging = sum(pricing.exchange(*each) for each in self._parameters)
-        memory = forecast_memory(self.step, phases, forward, backward, self.plan)
-        forecast = Forecast(
+        memory = forecast_memory(self.step, phases, forward, backward, self.plan, self._accumulates)
+        loops = ((each.origin.module, each.action) for each, _ in instructions)
+        return dataclasses.replace(
+            self.plan.forecast,
             compute_time=sum(each[0] for each in times.values()),
-            communication_time=exchanging + sum(each[1] for each in times.values()),
-            optimizer_time=sum(pricing.compute(*each) for each in self._parameters),
+            communication_time=self.plan.forecast.communication_time + sum(each[1] for each in times.values()),
             module_times=times,
             peak_memory=memory.peak,
             peak_at=memory.at,
             peak_parts=memory.parts,
             memory_curve=memory.curve,
             conversions=self._collectives(instructions),
+            slices={name: loop.count for name, loop in loops if isinstance(loop, Sliced) and name != MICROBATCH},
             without_rule=self._without_rule(instructions),
-            gap=self._answer.gap,
-            by_turns=self._answer.by_turns,
         )
-        dropped = {"regathered": tuple(regathered), "recomputed": tuple(recomputed)}
-        return dataclasses.replace(self.plan, forecast=forecast, **dropped), phases  # type: ignore[arg-type]
 
-    def _collectives(self, instructions: Sequence[Instruction]) -> dict[str, int]:
+    def _collectives(self, instructions: Sequence[tuple[Instruction, Mesh]]) -> dict[str, int]:
         counts: Counter[str] = Counter()
-        for action in (each.effect for each in instructions):
+        for each, mesh in instructions:
+            action, kinds = each.effect, []
             if isinstance(action, Start):
-                counts.update(convert.step.kind.value for convert in action.converts)
+                kinds = [convert.step.kind.value for convert in action.converts]
             elif isinstance(action, Compute):
-                counts.update("exchange inside an op" for _ in bind(action.call).exchange_axes(action.signature))
+                kinds = ["exchange inside an op"] * len(bind(action.call).exchange_axes(action.signature))
+            for kind in kinds:
+                counts[kind] += mesh.size // self.step.mesh.size
         return dict(counts.most_common())
 
-    def _without_rule(self, instructions: Sequence[Instruction]) -> dict[str, float]:
+    def _without_rule(self, instructions: Sequence[tuple[Instruction, Mesh]]) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
-        for each in instructions:
+        for each, mesh in instructions:
             if isinstance(each.effect, Compute):
                 bound = bind(each.effect.call)
                 if bound.inputs and bound.outputs and not bound.rule.pattern:
-                    seconds[str(each.effect.call.op)] += next(self.costs(each)).compute
+                    seconds[str(each.effect.call.op)] += next(self.costs(each, mesh)).compute
         return dict(sorted(seconds.items(), key=lambda item: -item[1]))
 
 
@@ -149,5 +194,11 @@ def plan_without_graph(
         }
         compressed = {name: tuple(axes) for name, axes in whole.items() if axes}
     return PlanSpec(
-        mesh=mesh, layouts=layouts, shapes=shapes, strategy=config.strategy, machine=machine, compressed=compressed
+        mesh=mesh,
+        layouts=layouts,
+        shapes=shapes,
+        strategy=config.strategy,
+        machine=machine,
+        compressed=compressed,
+        autocast=config.autocast,
     )

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from shardplan.errors import NoPlanFits
+from shardplan.errors import NoPlanFits, ShardplanError
 from shardplan.host.memory import RETURNED_EVERY
 from shardplan.ir.compression import Compression
 from shardplan.ir.config import Config, Strategy
@@ -17,9 +17,12 @@ from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import Layout
 from shardplan.ops.registry import as_sequence
+from shardplan.planner.application import apply_plan
 from shardplan.planner.fitting import fastest_plan
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.sites import Role, sites_of
+from shardplan.program.lowering import lower_step
+from shardplan.program.slicing import rows_of
 from shardplan.units import size_at_least, size_text, time_text
 
 _log = logging.getLogger(__name__)
@@ -56,15 +59,29 @@ def best_plan(
         return excess, plan.forecast.step_time / _GAIN_FOR_AN_AXIS**plan.mesh.ndim
 
     best = min((_fastest(graph, mesh, machine, config, pins_on(mesh)) for mesh in meshes), key=rank)
+    if (config.microbatches or 1) > 1:
+        _check_microbatches(graph, best)
     if limit and best.forecast.peak_memory > limit:
         raise _nothing_fits(graph, best, config, limit)
     return best
 
 
+def _check_microbatches(graph: Graph, plan: PlanSpec) -> None:
+    sharding = apply_plan(plan, graph, {value: plan.layouts[name] for name, value in graph.parameters.items()})
+    rows = rows_of(lower_step(graph, sharding, plan.mesh, plan.machine, plan.compressed), plan)
+    if rows and not rows.is_useful and rows.meeting:
+        origin, action = rows.meeting.origin, rows.meeting.action
+        raise ShardplanError(
+            f"microbatches={plan.microbatches} can't be kept: {action} in `{origin.module or 'the model'}` needs all "
+            "rows at once, and most of the model comes after it. Leave out microbatches=, and give a memory_limit."
+        )
+
+
 def replan_ops(saved: PlanSpec, graph: Graph, config: Config) -> PlanSpec:
     """A plan that was passed in. If it was made for other ops, they are chosen again, around its layouts."""
     places = [site.place for site in sites_of(graph) if site.role is Role.OP]
-    if sum(place in saved.choices for place in places) >= _KNOWN_SHARE * len(places):
+    is_alike = config.microbatches in (None, saved.microbatches)
+    if is_alike and sum(place in saved.choices for place in places) >= _KNOWN_SHARE * len(places):
         return saved
     limit = config.memory_limit or saved.memory_limit
     compression = config.compression or (Compression() if saved.compressed else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 from shardplan.comm.transfer import rounds_on_the_way
@@ -36,6 +37,12 @@ class Pricing:
         self._allocation_bandwidth = (fresh_bytes and machine.allocation_bandwidth) or math.inf
         self.optimizer = OPTIMIZERS[config.optimizer]
         self._transfer_cost = machine.transfer_cost if config.transfer_cost is None else config.transfer_cost
+
+    def on(self, mesh: Mesh) -> Pricing:
+        """For compute on a mesh that has turns in time as its last axes."""
+        other = copy.copy(self)
+        other.mesh = mesh
+        return other
 
     def bytes(self, spec: TensorSpec, layout: Layout) -> int:
         return math.prod(local_shape(spec.shape, layout, self.mesh)) * spec.dtype.itemsize
@@ -85,11 +92,13 @@ class Pricing:
             entries *= n
         return seconds
 
-    def exchange(self, site: Site, signature: Signature) -> float:
+    def exchange(self, site: Site, signature: Signature, turns: int = 1) -> float:
         if compressed_axes(signature):
             return self._compressed_exchange(site, signature)
         axes = site.bound.exchange_axes(signature)
-        extra = sum(self._fixed(latency := self.machine.link(self.mesh, axis)[0], False) - latency for axis in axes)
+        extra = sum(
+            turns * self._fixed(latency := self.machine.link(self.mesh, axis)[0], False) - latency for axis in axes
+        )
         return site.bound.exchange_time(signature, self.mesh, self.machine) + extra
 
     def _fixed(self, latency: float, hidden: bool) -> float:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from textwrap import indent
 from typing import Any, NamedTuple
 
 from shardplan.comm.transfer import Transfer
@@ -27,9 +28,12 @@ class Register(NamedTuple):
     value: int
     layout: Layout = ()
     role: str = ""
+    copy: int = 0
+    """Tells apart the times that one list makes the same shard, and its slices."""
 
     def __repr__(self) -> str:
         shard = f"%{self.value}:{layout_text(self.layout)}" if self.layout else str(self.value)
+        shard += f"#{self.copy}" if self.copy else ""
         return f"<{self.role} {shard}>" if self.role else shard
 
 
@@ -133,7 +137,32 @@ class Fused:
         return "fused[" + ", ".join(str(action) for action, _, _ in self.steps) + "]"
 
 
-Action = Compute | Convert | Start | Wait | Free | Prepare | InPlace | Fused
+@dataclass(frozen=True, slots=True, eq=False)
+class Sliced:
+    """Run a program in `count` turns. Its mesh has one more axis, the last, on which each turn is a rank."""
+
+    count: int
+    body: Program
+    takes: tuple[Register, ...]
+    """The body's names for the inputs."""
+    totals: tuple[Register, ...]
+    """And for the results, which it is given too, to collect into."""
+
+    def __str__(self) -> str:
+        return f"sliced[{self.count} turns]"
+
+
+@dataclass(frozen=True, slots=True)
+class Collect:
+    """Add a turn's term to a total, or put its slice in place: the step from P or S to B on the axis of time."""
+
+    convert: Convert
+
+    def __str__(self) -> str:
+        return "collect"
+
+
+Action = Compute | Convert | Start | Wait | Free | Prepare | InPlace | Fused | Sliced | Collect
 
 
 class Origin(NamedTuple):
@@ -170,7 +199,8 @@ class Instruction:
     def __repr__(self) -> str:
         results = f"{_listed(self.outputs)} = " if self.outputs else ""
         comment = f"  # {self.origin.module}" if self.origin.module else ""
-        return f"{results}{self.action}({_listed(self.inputs)}){comment}"
+        body = indent(f"\n{self.action.body}", "    ") if isinstance(self.action, Sliced) else ""
+        return f"{results}{self.action}({_listed(self.inputs)}){comment}{body}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,35 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 
-from shardplan.program.instructions import KEYS, Instruction, Program, Register, needed_for
+from shardplan.ops.registry import bind
+from shardplan.program.instructions import KEYS, Compute, Instruction, Program, Register, needed_for
 from shardplan.program.lowering import LoweredStep
 
 ModuleRun = tuple[str, ...]
 """Modules that are recomputed together."""
-Reason = str | ModuleRun
-"""Why a register is not kept for the backward: a parameter that is gathered again, or a run that is recomputed."""
+
+
+@dataclass(frozen=True)
+class CheapOps:
+    run: ModuleRun
+
+
+Reason = str | ModuleRun | CheapOps
+"""Why a register is not kept for the backward: a parameter that is gathered again, or what is recomputed."""
 
 
 @dataclass(frozen=True)
 class Phases:
     forward: Program
-    """Its outputs are the step's, then the checks, then `saved`."""
+    """Its outputs are the step's but for `deferred`, then `kept`, the checks, and `saved`."""
     backward: Program
     inputs: frozenset[Register]
     """The step's, which both have."""
     saved: tuple[Register, ...]
     dropped: Mapping[Register, Reason]
+    deferred: Mapping[int, tuple[Register, ...] | None] = field(default_factory=dict)
+    """The positions of the outputs that the forward leaves out, each with what it is computed from if it is read.
+    With None, that is the step's inputs."""
+    kept: tuple[Register, ...] = ()
+    """All that those are computed from."""
 
 
-def split_phases(step: LoweredStep, regathered: Collection[str] = (), recomputed: Sequence[ModuleRun] = ()) -> Phases:
+def split_phases(
+    step: LoweredStep,
+    regathered: Collection[str] = (),
+    recomputed: Sequence[ModuleRun] = (),
+    recomputed_ops: Sequence[ModuleRun] = (),
+) -> Phases:
     inputs, results = frozenset([*step.inputs.values(), KEYS]), (*step.outputs, *step.checks)
     forward = Program(needed_for(step.instructions, results, inputs), results)
     dropped = _inside(forward, _checkpoint_of) | _inside(forward, _run_of(recomputed))
     dropped |= _copies(step, forward, regathered)
     kept = {register for each in forward.instructions for register in each.outputs if register not in dropped}
     backward = backward_program(step, inputs | kept)
+    if recomputed_ops:
+        dropped |= _cheap(forward, {*inputs, *kept.intersection(backward.inputs)}, dropped, _run_of(recomputed_ops))
+        kept.difference_update(dropped)
+        backward = backward_program(step, inputs | kept)
     saved = tuple(register for register in backward.inputs if register in kept)
     return Phases(Program(forward.instructions, (*results, *saved)), backward, inputs, saved, dropped)
 
@@ -72,6 +95,36 @@ def _copies(step: LoweredStep, forward: Program, names: Collection[str]) -> dict
         if len(sources) == 1 and (name := sources.pop()):
             found.update(dict.fromkeys(each.outputs, name))
     return found
+
+
+def _cheap(
+    forward: Program,
+    saved: Collection[Register],
+    dropped: Collection[Register],
+    run_of: Callable[[Instruction], ModuleRun | None],
+) -> dict[Register, Reason]:
+    """What ops that only pass over memory can make again, from what is saved in any case."""
+    owner, found = forward.owner, dict[Register, Reason]()
+    at_hand, handed = set(map(owner, saved)), set(map(owner, forward.outputs))
+    for each in forward.instructions:
+        action, run = each.action, run_of(each)
+        if each.is_view:
+            reason = found.get(each.inputs[0])
+        elif run and isinstance(action, Compute) and _is_cheap(action) and handed.isdisjoint(each.outputs):
+            is_possible = all(owner(register) in at_hand or register in found for register in each.inputs)
+            reason = CheapOps(run) if is_possible and each.outputs[0] not in dropped else None
+        else:
+            reason = None
+        if reason:
+            found.update(dict.fromkeys(each.outputs, reason))
+    return found
+
+
+@lru_cache(maxsize=1 << 12)
+def _is_cheap(action: Compute) -> bool:
+    bound = bind(action.call)
+    is_local = bool(bound.rule.pattern) and not bound.exchange_axes(action.signature)
+    return is_local and bound.rule.kind == "memory" and action.draw is None
 
 
 def _checkpoint_of(instruction: Instruction) -> ModuleRun | None:

@@ -80,6 +80,10 @@ class Resizing:
             if isinstance(each, Convert) and each not in self._converts:
                 self._converts[each] = self._convert(each)
 
+    def growth(self) -> float:
+        """The largest factor by which a tensor's entries grow."""
+        return max((new.numel / max(old.numel, 1) for old, new in self._specs.items()), default=1.0)
+
     def spec(self, old: TensorSpec) -> TensorSpec:
         return self._specs.get(old, old)
 

@@ -25,7 +25,7 @@ from shardplan.comm.transfer import Transfer
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import StepKind
 from shardplan.ops.registry import bind
-from shardplan.program.instructions import Action, Compute, Convert, Instruction, Program, Register, Start, Wait
+from shardplan.program.instructions import Action, Compute, Convert, Instruction, Program, Register, Sliced, Start, Wait
 
 
 class Tuning(NamedTuple):
@@ -80,6 +80,8 @@ def _communicates(instruction: Instruction) -> bool:
 
 
 def _is_product(action: Action) -> bool:
+    if isinstance(action, Sliced):
+        return True
     return isinstance(action, Compute) and bind(action.call).rule.kind in ("matmul", "conv")
 
 

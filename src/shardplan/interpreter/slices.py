@@ -1,0 +1,56 @@
+"""Running a `Sliced`: its program once for each turn, with that turn's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.comm.transfer import HALF, Transfer
+from shardplan.interpreter.loop import Kernel, Loop
+from shardplan.layout.sbp import P
+from shardplan.program.instructions import Sliced
+
+
+class Total:
+    """A result of all turns. Terms in half precision are added in float32, as within one matmul."""
+
+    def __init__(self) -> None:
+        self._box: Tensor | None = None
+
+    def add(self, transfer: Transfer, turn: int, part: Tensor) -> None:
+        box, sbp = transfer.box(part), transfer.step.source[-1]
+        if self._box is None:
+            wide = torch.float32 if sbp is P and part.dtype in HALF else None
+            self._box, self._transfer, self._dtype = transfer.new_box(box, wide), transfer, part.dtype
+        elif sbp is P:
+            self._box.add_(box)
+            return
+        transfer.place(self._box, turn).copy_(box)
+
+    def result(self) -> Tensor:
+        assert self._box is not None
+        box, self._box = self._box, None
+        return self._transfer.result(box.to(self._dtype))
+
+
+def collect(transfer: Transfer, turn: int, part: Tensor, total: Total) -> None:
+    total.add(transfer, turn, part)
+
+
+class Turns:
+    def __init__(self, action: Sliced, kernels: Sequence[Sequence[Kernel]], returns_memory: bool) -> None:
+        """`kernels` has those of each turn."""
+        names = {register: at for at, register in enumerate((*action.takes, *action.totals))}
+        self._positions = [names[register] for register in action.body.inputs]
+        self._loop, self._kernels, self._count = Loop(action.body, returns_memory), kernels, len(action.totals)
+
+    def __call__(self, *inputs: Any) -> Any:
+        totals = [Total() for _ in range(self._count)]
+        given = [*inputs, *totals]
+        for kernels in self._kernels:
+            self._loop.run(kernels, [given[at] for at in self._positions])
+        results = [total.result() for total in totals]
+        return results[0] if len(results) == 1 else results

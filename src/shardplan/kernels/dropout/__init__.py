@@ -1,0 +1,1 @@
+"""Random masks that depend on a key and on each entry's global position alone."""

@@ -1,0 +1,180 @@
+"""Making a step fit the memory, with its signatures fixed: what runs in slices, and what is dropped and made again."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from shardplan.ir.graph import Graph
+from shardplan.ir.names import blocks_around, modules_around
+from shardplan.ir.plan import PlanSpec
+from shardplan.planner.forecast import Draft
+from shardplan.planner.memory import resting_bytes, sizer
+from shardplan.program.phases import CheapOps, ModuleRun, Reason, split_phases
+
+CLOSE = 1.02
+"""A step within this factor of the fastest is fast enough."""
+_LEAST_SLICE = 1 << 20
+_SHARES = (16, 64)
+"""A slice's largest tensor gets such a part of the room. Several like it are held at once."""
+
+
+def fitted(draft: Draft, limit: float, keeps_microbatches: bool) -> tuple[PlanSpec, float]:
+    """The fastest that fits, or else the smallest; and the seconds that the draft takes as it is."""
+    first = draft.finish(draft.plan)
+    if first.forecast.peak_memory <= limit:
+        return first, first.forecast.step_time
+    tried = [first]
+
+    def rank(plan: PlanSpec) -> tuple[float, float]:
+        return max(plan.forecast.peak_memory, limit), plan.forecast.step_time
+
+    fitting = _Fitting(draft, limit, keeps_microbatches)
+    for attempts in fitting.rounds():
+        for plan in attempts:
+            tried.append(plan)
+            if rank(plan) <= (limit, CLOSE * first.forecast.step_time):
+                break
+        if min(map(rank, tried))[0] <= limit:
+            break
+    return min(tried, key=rank), first.forecast.step_time
+
+
+class _Fitting:
+    def __init__(self, draft: Draft, limit: float, keeps_microbatches: bool) -> None:
+        self._draft, self._limit, self._keeps_microbatches = draft, limit, keeps_microbatches
+        self._plain = replace(draft.plan, regathered=(), recomputed=(), recomputed_ops=(), slice_bytes=None)
+
+    def rounds(self) -> Iterator[Iterator[PlanSpec]]:
+        """Each with smaller slices. The last does not depend on the limit, so what it needs will do as one."""
+        resting = resting_bytes(self._draft.step, self._plain)
+        least = max(_LEAST_SLICE, resting // _SHARES[-1])
+        sizes = [int(self._limit - resting) // share for share in _SHARES]
+        seen: list[object] = []
+        for size in [*(size for size in sizes if size > least), least]:
+            plan = self._draft.finish(replace(self._plain, slice_bytes=size))
+            if plan.forecast.slices not in seen:
+                seen.append(plan.forecast.slices)
+                yield self._attempts(plan if plan.forecast.slices else self._draft.finish(self._plain))
+
+    def _attempts(self, plan: PlanSpec) -> Iterator[PlanSpec]:
+        if self._fits(plan):
+            yield plan
+            return
+        if not self._keeps_microbatches and (most := self._in_most_microbatches(plan)):
+            if self._fits(most):
+                yield self._in_fewest_microbatches(plan, most)
+            else:
+                yield self._with_drops(most)
+        yield self._with_drops(plan)
+
+    def _fits(self, plan: PlanSpec) -> bool:
+        return plan.forecast.peak_memory <= self._limit
+
+    def _in_most_microbatches(self, plan: PlanSpec) -> PlanSpec | None:
+        count = self._draft.most_microbatches
+        if count <= plan.microbatches:
+            return None
+        return self._deferring(self._draft.finish(replace(plan, microbatches=count)))
+
+    def _deferring(self, plan: PlanSpec) -> PlanSpec:
+        """An output that needs the whole forward again can't be read after a step, so this comes last."""
+        if self._fits(plan) or plan.defers_outputs or not plan.is_sliced or not self._draft.deferrable:
+            return plan
+        other = self._draft.finish(replace(plan, defers_outputs=True))
+        return other if other.forecast.peak_memory < plan.forecast.peak_memory else plan
+
+    def _in_fewest_microbatches(self, few: PlanSpec, most: PlanSpec) -> PlanSpec:
+        """Memory falls about as one over their number."""
+        low, high = few.microbatches, most.microbatches
+        whole = (few.forecast.peak_memory - most.forecast.peak_memory) / (1 / low - 1 / high)
+        count = max(low + 1, math.ceil(whole / (self._limit - most.forecast.peak_memory + whole / high)))
+        while count < high:
+            count = -(-high // (high // count))  # The fewest that have no more rows each.
+            if self._fits(plan := self._draft.finish(replace(most, microbatches=count))):
+                return plan
+            count = max(count + 1, count * 5 // 4)
+        return most
+
+    def _with_drops(self, plan: PlanSpec) -> PlanSpec:
+        """With as little dropped as makes it fit, or else with whatever makes it smallest."""
+        savings, plans = self._savings(plan.microbatches), [plan]
+        order = {name: index for index, name in enumerate(plan.layouts)}
+        taken: list[Reason] = []
+        while savings and not self._fits(plan):
+            # At least half as many again each time, as a saving may miss the peak.
+            excess, least = plan.forecast.peak_memory - self._limit, len(taken) * 3 // 2 * (len(plans) > 2)
+            while savings and (excess > 0 or len(taken) < least):
+                taken.append((saving := savings.pop())[0])
+                excess -= saving[1]
+            runs = tuple(each for each in taken if isinstance(each, tuple))
+            plan = replace(
+                plan,
+                regathered=tuple(sorted((x for x in taken if isinstance(x, str)), key=lambda x: order.get(x, 0))),
+                recomputed=runs,
+                recomputed_ops=tuple(x.run for x in taken if isinstance(x, CheapOps) and x.run not in runs),
+            )
+            plans.append(plan := self._draft.finish(plan))
+        return self._deferring(min(plans, key=lambda each: each.forecast.peak_memory))
+
+    def _savings(self, microbatches: int) -> list[tuple[Reason, float]]:
+        """What could be dropped, and the bytes that this frees, with the least time a byte last."""
+        freed, seconds, copies = self._droppable
+        if microbatches > 1:  # A weight's copy is otherwise held throughout, and so are its gradient's terms.
+            freed = {reason: size / microbatches for reason, size in freed.items()} | copies
+            seconds = {x: (each * 2 * microbatches if isinstance(x, str) else each) for x, each in seconds.items()}
+        # Of equal ones the earliest goes first: the backward reaches it when the least else is held.
+        position = {reason: index for index, reason in enumerate(seconds)}
+
+        def price(item: tuple[Reason, float]) -> tuple[float, int]:
+            return float(f"{seconds[item[0]] / item[1]:.2g}"), position[item[0]]
+
+        return sorted((item for item in freed.items() if item[1]), key=price, reverse=True)
+
+    @cached_property
+    def _droppable(self) -> tuple[dict[Reason, float], dict[Reason, float], dict[Reason, float]]:
+        """The bytes that each saves for the backward, its seconds, and for a weight, the bytes of its copies."""
+        step, size = self._draft.step, sizer(self._draft.step)
+        graph, runs, phases = step.graph, _runs(step.graph), split_phases(step)
+        freed, seconds, copies = Counter[Reason](), defaultdict[Reason, float](float), dict[Reason, float]()
+        for dropping in (split_phases(step, list(graph.parameters), runs), split_phases(step, (), (), runs)):
+            seconds.update({reason: seconds[reason] for reason in dropping.dropped.values()})
+            for memory in dict.fromkeys(map(phases.forward.owner, phases.saved)):
+                if memory in dropping.dropped and memory not in phases.inputs:
+                    freed[dropping.dropped[memory]] += size(memory)
+            again = {each for each in dropping.backward.instructions if each.origin.forward}
+            for each in phases.forward.instructions:
+                if (reason := dropping.dropped.get(each.outputs[0])) and (each in again or isinstance(reason, str)):
+                    seconds[reason] += sum(cost.compute + cost.communication for cost in self._draft.costs(each))
+                    if isinstance(reason, str) and not each.is_view:
+                        times = 1 + 2 * (graph.parameters[reason] in graph.gradients)
+                        copies[reason] = max(copies.get(reason, 0), times * size(each.outputs[0]))
+        return dict(freed), dict(seconds), copies
+
+
+def _runs(graph: Graph) -> list[ModuleRun]:
+    """Each numbered block, or else each child of the model. Of n that are single layers, √n at a time."""
+    modules = dict.fromkeys(node.module for _, node in graph.live_nodes() if node.module and not node.backward)
+    blocks: dict[str, list[str]] = {}
+    for module in modules:
+        blocks.setdefault(next(iter(blocks_around(module)), module), []).append(module)
+    # A model that has a few stages of many blocks each is cut at those blocks.
+    for name, inside in list(blocks.items()):
+        inner = {block: [module] for module in inside if (block := _inner_block(module))}
+        if len(inner) > 1:
+            del blocks[name]
+            blocks.update(inner)
+    outer = {each for name in blocks for each in modules_around(name)}
+    layers = [name for name, inside in blocks.items() if inside == [name] and name not in outer]
+    step = max(2, math.isqrt(len(layers)))
+    runs: list[ModuleRun] = [(name,) for name, inside in blocks.items() if inside != [name] and name not in outer]
+    return runs + [tuple(layers[first : first + step]) for first in range(0, len(layers), step)]
+
+
+def _inner_block(module: str) -> str | None:
+    """The second block that a module is in, if it lies at least two levels below that."""
+    blocks = blocks_around(module)
+    return blocks[1] if len(blocks) > 1 and module.count(".") >= blocks[1].count(".") + 2 else None
