@@ -77,9 +77,11 @@ def test_experts_are_found_and_compute_what_theirs_do(theirs, ours):
     torch.testing.assert_close(experts.experts_forward(first, *arguments), first(*arguments), rtol=1e-5, atol=1e-8)
 
 
-def test_experts_of_another_form_keep_their_own_forward():
+def test_experts_with_biases_and_a_clamped_gate_are_ours_and_other_gates_keep_their_own_forward():
     config = transformers.GptOssConfig(hidden_size=8, intermediate_size=8, num_local_experts=4)
     (module,) = experts.expert_modules(transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts(config))
+    assert experts._activation(module) == f"clamped {module.alpha} {module.limit}"
+    module._apply_gate = lambda x: type(module)._apply_gate(module, x).clamp(max=50)
     assert experts._activation(module) is None
 
 

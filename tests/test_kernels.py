@@ -73,5 +73,7 @@ def test_the_triton_kernels_compile_for_nvidia_and_amd(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert Counter(done.stdout.splitlines()).keys() == {
-        f"shardplan.kernels.{name}.gpu {target}" for name in ("argmax", "number_count") for target in (90, "gfx942")
+        f"shardplan.kernels.{name}.gpu {target}"
+        for name in ("argmax", "dropout", "number_count")
+        for target in (90, "gfx942")
     }

@@ -209,7 +209,7 @@ def test_an_id_past_the_last_expert_is_skipped():
 def test_the_op_is_well_formed_and_frees_what_it_keeps():
     x, weights, up, down = (torch.randn(s, requires_grad=True) for s in [(5, 4), (5, 2), (3, 6, 4), (3, 4, 3)])
     arguments = x, torch.randint(3, (5, 2)), weights, up.requires_grad_(False), down, "silu"
-    assert set(torch.library.opcheck(experts.EXPERTS, (*arguments, True)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(experts.EXPERTS, (*arguments[:5], None, "silu", True)).values()) == {"SUCCESS"}
     before, y = len(experts._tickets), experts.experts(*arguments)
     assert len(experts._tickets) == before + 1
     with pytest.raises(sp.ShardplanError, match="differentiated twice"):

@@ -1,7 +1,8 @@
 """The errors and warnings that Shardplan raises on purpose."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 
 class ShardplanError(RuntimeError):
@@ -13,6 +14,11 @@ class ShardplanError(RuntimeError):
 
 class NoPlanFits(ShardplanError):
     """No plan fits the memory limit."""
+
+    limit: int = 0
+    """Its bytes."""
+    parts: Mapping[str, int] = MappingProxyType({})
+    """What takes the memory of the smallest plan, in bytes."""
 
 
 class RankLost(ShardplanError):

@@ -8,6 +8,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 import shardplan as sp
 from shardplan.kernels import library
+from shardplan.kernels.dropout.gpu import compare
 
 TARGETS = {"cubin": GPUTarget("cuda", 90, 32), "hsaco": GPUTarget("hip", "gfx942", 64)}
 
@@ -26,6 +27,9 @@ def compile_instead(kernel, *args, grid, warmup, **options):
 if __name__ == "__main__":
     JITFunction.run, library.TRITON_DEVICE = compile_instead, "cpu"
     sp.argmax(torch.zeros(1 << 16))
+    compare(
+        torch.zeros(3, dtype=torch.int32), torch.zeros(5, dtype=torch.int32), -7, torch.zeros(3, 5, dtype=torch.bool)
+    )
     sp.argmin(torch.zeros(2, 1000, 40, dtype=torch.bfloat16), 1, dtype=torch.int32)
     sp.argmin(torch.zeros(500, 19, dtype=torch.float64), 1)
     sp.number_count(torch.zeros(100, dtype=torch.int64), 8)

@@ -38,22 +38,25 @@ def _flash_backward(grad, q, k, v, out, logsumexp, _q, _k, _max_q, _max_k, dropo
     return _backward(grad, q, k, v, None, out, logsumexp, causal)[:3]
 
 
-def _efficient(q, k, v, bias, *_):
-    out, logsumexp = _forward(q, k, v, bias, False)
+def _efficient(q, k, v, bias, _, dropout=0.0, causal=False):
+    out, logsumexp = _forward(q, k, v, bias, causal)
     return out, F.pad(logsumexp, (0, -q.shape[2] % 32)), *_opaque(2)
 
 
-def _efficient_backward(grad, q, k, v, bias, out, logsumexp, *_):
-    return _backward(grad, q, k, v, bias, out, logsumexp[..., : q.shape[2]], False)
+def _efficient_backward(grad, q, k, v, bias, out, logsumexp, _seed, _offset, dropout, mask, causal=False):
+    assert logsumexp.shape[2] % 32 == 0
+    *grads, bias_grad = _backward(grad, q, k, v, bias, out, logsumexp[..., : q.shape[2]], causal)
+    return *grads, bias_grad if mask[3] else None
 
 
-def _cudnn(q, k, v, bias, *_):
-    out, logsumexp = _forward(q, k, v, bias, False)
+def _cudnn(q, k, v, bias, _, dropout=0.0, causal=False, *more):
+    out, logsumexp = _forward(q, k, v, bias, causal)
     return out, logsumexp[..., None], *_opaque(2), q.shape[2], k.shape[2], *_opaque(3)
 
 
-def _cudnn_backward(grad, q, k, v, out, logsumexp, _seed, _offset, bias, *_):
-    return _backward(grad, q, k, v, bias, out, logsumexp[..., 0], False)[:3]
+def _cudnn_backward(grad, q, k, v, out, logsumexp, _seed, _offset, bias, _q, _k, max_q, max_k, dropout, causal):
+    assert (max_q, max_k) == (q.shape[2], k.shape[2])
+    return _backward(grad, q, k, v, bias, out, logsumexp[..., 0], causal)[:3]
 
 
 def _rms_norm_backward(grad, x, shape, inverse, weight, mask):

@@ -39,6 +39,16 @@ def model_and_example(
         return model, _example(model, rows, length)
 
 
+def with_lora(model: nn.Module, rank: int) -> nn.Module:
+    """With adapters on all linear layers but the head, which alone are trained."""
+    try:
+        import peft
+    except ImportError:
+        raise ShardplanError("--lora needs the peft package. Install it with pip.") from None
+    with torch.device("meta"):
+        return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))  # type: ignore[arg-type]
+
+
 def _config(name: str, path: Path) -> Any:
     import transformers
     from huggingface_hub import hf_hub_download

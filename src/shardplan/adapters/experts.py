@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import math
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from shardplan._torch import modes
 from shardplan.moe.experts import experts
+from shardplan.moe.gates import Clamped
 
 _MODULE = "transformers.integrations.moe"
 
@@ -42,7 +46,22 @@ def _as_our_op(
     up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     if module.is_transposed:
         up, down = up.mT, down.mT
-    return experts(hidden_states, top_k_index, top_k_weights, up, down, activation).to(hidden_states.dtype)
+    biases = []
+    if module.has_bias:
+        biases = [module.gate_up_proj_bias if module.has_gate else module.up_proj_bias, module.down_proj_bias]
+    return experts(hidden_states, top_k_index, top_k_weights, up, down, activation, *biases).to(hidden_states.dtype)
+
+
+def _clamped(module: Any) -> str | None:
+    """A gate of the module's own is ours if it gives the same values on a grid that reaches past its limits."""
+    numbers = [vars(module).get(name) for name in ("alpha", "limit")]
+    if not module.has_gate or not all(isinstance(each, int | float) and math.isfinite(each) for each in numbers):
+        return None
+    gate = Clamped(*map(float, numbers))  # type: ignore[arg-type]
+    with modes.unwatched(), torch.no_grad():
+        line = torch.linspace(-3, 3, 14, dtype=torch.float64, device="cpu") * gate.limit
+        grid = torch.cartesian_prod(line, line).view(-1, 4)
+        return gate.name if torch.allclose(module._apply_gate(grid.clone()), gate.forward(grid), 1e-12, 1e-12) else None
 
 
 def _activation(module: Any) -> str | None:
@@ -50,9 +69,10 @@ def _activation(module: Any) -> str | None:
     from transformers import activations
     from transformers.integrations.moe import _default_apply_gate
 
-    has_usual_gate = inspect.getattr_static(module, "_apply_gate") is _default_apply_gate and module.is_concatenated
-    if not has_usual_gate or module.has_bias or module.has_post_expert_norm or module._is_expert_parallel:
+    if module.has_post_expert_norm or module._is_expert_parallel:
         return None
+    if inspect.getattr_static(module, "_apply_gate") is not _default_apply_gate or not module.is_concatenated:
+        return _clamped(module)
     names: dict[type, str] = {
         nn.SiLU: "silu",
         activations.SiLUActivation: "silu",

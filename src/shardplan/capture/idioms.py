@@ -5,6 +5,7 @@ Each function here takes the recording, and the function that the forward called
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from shardplan.capture.metadata import getter
 from shardplan.capture.stand_in import StandIn, exchange
 from shardplan.eager.global_tensor import GlobalTensor, gather
 from shardplan.errors import ShardplanError
+from shardplan.kernels.bags import BAGS
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -35,6 +37,7 @@ FACTORIES = frozenset(
 """These are written down. Other calls without a tensor, such as `randn`, just run, and give what one process gets."""
 _SIZED_BY_VALUES = {"nonzero", "argwhere", "where", "unique", "unique_consecutive", "bincount", "__contains__"}
 _SIZED_BY_VALUES |= {"repeat_interleave", "masked_select"}
+_BAG_SIGNATURE, _INDEX_DTYPES = inspect.signature(F.embedding_bag), (torch.int32, torch.int64)
 LOOKS = "looks at a tensor's values"
 _NUMBERS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 
@@ -201,6 +204,25 @@ def _one_hot(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     call(assert_async, smaller, "Class values must be smaller than num_classes.")
     classes = call(torch.arange, count, device=call(getter("device"), x))
     return call(Tensor.long, call(Tensor.eq, call(Tensor.unsqueeze, x, -1), classes))
+
+
+@_for(F.embedding_bag)
+def _embedding_bag(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Dense sums and means, with arguments that torch accepts, become an op whose table can be split."""
+    given = _BAG_SIGNATURE.bind(*args, **kwargs)
+    given.apply_defaults()
+    ids, table, offsets, norm, _, by_count, mode, sparse, scales, has_end, padding = given.arguments.values()
+    is_plain = norm is None and not (by_count or sparse) and mode in (("sum", "mean") if scales is None else ("sum",))
+    is_plain = is_plain and table.ndim == 2 and table.dtype.is_floating_point and not ids.is_nested
+    if offsets is None:
+        fits, has_end = ids.ndim == 2, False
+    else:
+        fits = ids.ndim == offsets.ndim == 1 and offsets.shape[0] > has_end and offsets.dtype in _INDEX_DTYPES
+    fits &= ids.dtype in _INDEX_DTYPES and (scales is None or (scales.shape, scales.dtype) == (ids.shape, table.dtype))
+    if not (is_plain and fits and (padding is None or -table.shape[0] <= padding < table.shape[0])):
+        return recording.record(function, args, kwargs)
+    padding = -1 if padding is None else padding % table.shape[0]
+    return recording.call(BAGS, table, ids, offsets, scales, padding, bool(has_end), mode == "mean")
 
 
 @_for(F.ctc_loss)

@@ -12,7 +12,8 @@ import typer
 from shardplan.api.machines import Machine
 from shardplan.api.plans import Plan
 from shardplan.cli.display import console, show_machine, show_plan
-from shardplan.errors import ShardplanError, printable
+from shardplan.cli.fitting import advice
+from shardplan.errors import NoPlanFits, ShardplanError, printable
 from shardplan.ir.machine_file import machine_to_json
 from shardplan.ir.plan_file import plan_to_json
 from shardplan.layout.mesh import Mesh
@@ -47,6 +48,9 @@ def plan(
         int | None, typer.Option(min=1, help="Tokens in a row. By default, 512 or the model's most.")
     ] = None,
     dtype: Annotated[str, typer.Option(help="Of the weights: float32, bfloat16 or float16.")] = "float32",
+    autocast: Annotated[str | None, typer.Option(help="bfloat16 or float16, for mixed precision.")] = None,
+    lora: Annotated[int | None, typer.Option(min=1, help="Train adapters of this rank on all linear layers.")] = None,
+    microbatches: Annotated[int | None, typer.Option(min=1, help="By default, as few as fit.")] = None,
     strategy: Annotated[str, typer.Option(help="auto, data, zero, tensor or replicate.")] = "auto",
     memory_limit: Annotated[
         str | None, typer.Option(help="For a rank, such as 24GiB. By default, the machine's.")
@@ -59,19 +63,26 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest plan for a model that fits the memory."""
+    from shardplan.cli.models import build, full_name
     from shardplan.ir.config import Config
 
     pins = {pattern.strip(): parse_layout(sbp) for pattern, _, sbp in (each.partition("=") for each in pin or ())}
     shape, rates = _mesh(mesh), None if machine is None else _machine(machine)
-    config = Config(strategy=strategy, machine=rates, memory_limit=memory_limit, optimizer=optimizer, pins=pins)  # type: ignore[arg-type]
+    more = {"microbatches": microbatches, "autocast": autocast and full_name(autocast)}
+    config = Config(strategy=strategy, machine=rates, memory_limit=memory_limit, optimizer=optimizer, pins=pins, **more)  # type: ignore[arg-type]
     with console(stderr=True).status("building the model") as status:
         from shardplan.api import planning
-        from shardplan.cli.models import build
 
-        module, example = build(model, batch_size, length, dtype, shape.size)
-        _check_size(example)
-        status.update("capturing and planning")
-        found = planning.plan(module, example, mesh=shape, **vars(config))
+        def attempt(ranks: Mesh, tokens: int | None) -> Plan:
+            module, example = build(model, batch_size, tokens, dtype, lora, ranks.size)
+            _check_size(example)
+            status.update(f"capturing and planning for {ranks}" + (f", rows of {tokens}" if tokens else ""))
+            return planning.plan(module, example, mesh=ranks, **vars(config))
+
+        try:
+            found = attempt(shape, length)
+        except NoPlanFits as refusal:
+            raise _with_flags(refusal, advice(refusal, shape, length, attempt)) from None
         status.update("planning the fixed strategies")
         found = found if compare else Plan._of(found)
         found.comparison()
@@ -118,6 +129,12 @@ def export(
     from shardplan.checkpoint import whole
 
     console().print(printable(f"Wrote {whole.export(checkpoint, out, name)}"), markup=False, soft_wrap=True)
+
+
+def _with_flags(refusal: NoPlanFits, flags: str) -> NoPlanFits:
+    text = re.sub(r'memory_limit="(.*?) ?(\w?i?B)"', r"--memory-limit \1\2", str(refusal))
+    text = re.sub(r"strategy='(\w+)'", r"--strategy \1", text)
+    return NoPlanFits(f"{text}\nA plan fits with {flags}." if flags else text)
 
 
 def _report(found: Plan, html: Path | None, as_json: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardplan.adapters.configs import model_and_example
+from shardplan.adapters.configs import model_and_example, with_lora
 from shardplan.checks import check_names
 from shardplan.errors import ShardplanError
 from shardplan.host.source import where_raised
@@ -20,17 +20,26 @@ from shardplan.host.source import where_raised
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
-def build(name: str, rows: int | None, length: int | None, dtype: str, ranks: int) -> tuple[nn.Module, Any]:
+def full_name(dtype: str) -> str:
     dtype = next((full for full, short in _DTYPES.items() if dtype == short), dtype)
     check_names([dtype], _DTYPES, "dtype")
+    return dtype
+
+
+def build(
+    name: str, rows: int | None, length: int | None, dtype: str, lora: int | None, ranks: int
+) -> tuple[nn.Module, Any]:
+    dtype = full_name(dtype)
     path = Path(name).expanduser()
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the JSON.
             if ":" not in name or path.exists():
-                return model_and_example(name, path, rows or ranks, length, getattr(torch, dtype))
-            if rows or length or dtype != "float32":
+                model, example = model_and_example(name, path, rows or ranks, length, getattr(torch, dtype))
+            elif rows or length or dtype != "float32":
                 raise ShardplanError("A factory gives its own example. Leave out --batch-size, --length and --dtype.")
-            return _from_factory(name)
+            else:
+                model, example = _from_factory(name)
+            return with_lora(model, lora) if lora else model, example
     except ShardplanError:
         raise
     except Exception as error:

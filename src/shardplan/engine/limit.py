@@ -41,7 +41,7 @@ def fit(step: LoweredStep, plan: PlanSpec, limit: int | None, deferrable: Collec
         return Fit(plan, growth)
     pricing = Pricing(plan.mesh, plan.machine, Config(optimizer=plan.optimizer), RETURNED_EVERY if limit else None)
     draft = Draft(plan, step, sites_of(graph), pricing, deferrable, accumulates)
-    found, _ = fitted(draft, most, keeps_microbatches=False)
+    found = fitted(draft, most, keeps_microbatches=False)
     forecast = found.forecast
     if forecast.peak_memory <= most * _SLACK:
         resting = min(resting_bytes(step, plan), forecast.peak_memory - 1)

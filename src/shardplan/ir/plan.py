@@ -20,6 +20,21 @@ Comparison = Mapping[str, tuple[Number, Count]]
 class Forecast:
     """What a training step on the example is predicted to cost."""
 
+    example: tuple[Count, ...] = ()
+    """The shape of the example's first tensor."""
+    tokens: Count = 0
+    """Its entries, if they are ids."""
+    dtype: str = ""
+    """That of the largest parameter."""
+    trained: Count = 0
+    """The entries of the parameters that get a gradient."""
+    splits: Mapping[str, str] = field(default_factory=dict)
+    """How the batch, the sequence, heads, a layer's features, experts and the weights are split, in words."""
+    time_at_peak: Number = 0.0
+    """Seconds that the model's matmuls and convolutions would take at the peak rate of all ranks. Nothing recomputed
+    counts, and causal attention counts in full."""
+    remote_bytes: Number = 0.0
+    """What a rank sends in a step in the collectives whose groups span machines."""
     compute_time: Number = 0.0
     """Seconds of forward and backward ops."""
     communication_time: Number = 0.0

@@ -22,7 +22,15 @@ from shardplan.layout.shards import check_layout
 from shardplan.layout.signatures import Choice, Linear, Split
 from shardplan.units import size_text
 
-_SETTINGS = ("strategy", "optimizer", "regathered", "recomputed", "compressed", "obstacle", "memory_limit")
+_SETTINGS: tuple[str, ...] = (
+    "strategy",
+    "optimizer",
+    "regathered",
+    "recomputed",
+    "compressed",
+    "obstacle",
+    "memory_limit",
+)
 _SETTINGS += ("recomputed_ops", "microbatches", "slice_bytes", "defers_outputs", "autocast")
 _FIGURES = tuple(each.name for each in fields(Forecast) if each.name != "fixed_strategies")
 _TYPES = get_type_hints(PlanSpec, include_extras=True) | get_type_hints(Forecast, include_extras=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
@@ -56,14 +57,18 @@ def facts(plan: PlanSpec) -> dict[str, str]:
         limit = f", of a limit of {size_text(plan.memory_limit)}" if plan.memory_limit else ""
         turns = ", on each axis with the others fixed" if plan.forecast.by_turns else ""
         found |= {
+            "job": _job(plan),
             "step": "{} predicted: compute {}, communication {}, optimizer {}".format(
                 time_text(plan.forecast.step_time), *parts
             ),
+            "speed": _speed(plan),
             "memory": f"{size_text(plan.forecast.peak_memory)} a rank at the peak, with {plan.optimizer}{limit}",
+            **plan.forecast.splits,
+            "slices": _slices(plan),
             "converts": ", ".join(f"{count} × {kind}" for kind, count in plan.forecast.conversions.items())
             or "nothing",
             "regathers": _names(plan.regathered),
-            "recomputes": _names(name for run in plan.recomputed for name in run),
+            "recomputes": _recomputed(plan),
             "compresses": "; ".join(
                 f"{_names(name for name, each in plan.compressed.items() if each == axes)} on axis "
                 f"{' and '.join(map(str, axes))}"
@@ -74,6 +79,38 @@ def facts(plan: PlanSpec) -> dict[str, str]:
             "machine": plan.machine.source,
         }
     return {label: printable(text) for label, text in found.items() if text}
+
+
+def _job(plan: PlanSpec) -> str:
+    forecast, entries = plan.forecast, sum(map(math.prod, plan.shapes.values()))
+    if not forecast.dtype:
+        return ""
+    trained = f", {forecast.trained:,} of them trained" if forecast.trained != entries else ""
+    mixed = f", under {plan.autocast} autocast" if plan.autocast else ""
+    batch = (
+        f"; a batch of {shape_text(forecast.example)}{' tokens' * bool(forecast.tokens)}" if forecast.example else ""
+    )
+    return f"{entries:,} parameters in {forecast.dtype}{trained}{mixed}{batch}"
+
+
+def _speed(plan: PlanSpec) -> str:
+    forecast = plan.forecast
+    parts = [
+        forecast.tokens and f"{forecast.tokens / forecast.step_time:,.0f} tokens a second",
+        forecast.time_at_peak and f"{forecast.time_at_peak / forecast.step_time:.0%} of the peak FLOP/s",
+        forecast.remote_bytes and f"{size_text(forecast.remote_bytes)} a rank and step across machines",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def _slices(plan: PlanSpec) -> str:
+    parts = [f"{name or 'the model'} in {count}" for name, count, _ in folded(plan.forecast.slices.items())]
+    return ", ".join([f"{plan.microbatches} microbatches"] * (plan.microbatches > 1) + parts)
+
+
+def _recomputed(plan: PlanSpec) -> str:
+    whole, cheap = (_names(name for run in runs for name in run) for runs in (plan.recomputed, plan.recomputed_ops))
+    return "; ".join(filter(None, [whole, cheap and f"the cheap ops of {cheap}"]))
 
 
 def parameter_rows(plan: PlanSpec) -> list[tuple[str, str, str]]:

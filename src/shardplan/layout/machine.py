@@ -27,6 +27,8 @@ class MachineSpec:
     """Or "cuda", where stock optimizers make temporaries for all parameters at once."""
     matmul_rate: Positive = 60e9
     """Operations a second in a float32 matmul."""
+    reached_share: Annotated[float, described("a number above 0, up to 1", ge=1e-30, le=1)] = 1.0
+    """The share of the hardware's peak that this is. It only serves to report a plan's share of the peak."""
     conv_rate: Positive = 50e9
     """Operations a second in a float32 convolution."""
     half_precision_gain: Positive = 1.0
@@ -77,13 +79,17 @@ class MachineSpec:
         """Of a few fields: `collectives` has no hash, and every lookup of a route asks for this one."""
         return hash((self.matmul_rate, self.local_bandwidth, self.remote_bandwidth))
 
+    def crosses_machines(self, mesh: Mesh, axis: int) -> bool:
+        together = self.ranks_per_machine
+        return together is not None and mesh.size > together and together % math.prod(mesh.shape[axis:]) != 0
+
     def link(self, mesh: Mesh, axis: int, collective: str = "") -> tuple[float, float]:
         """The latency and bandwidth of `axis`: the local ones if none of its groups crosses a machine's edge.
 
         NCCL's rings use the network cards of all the members that a group has on a machine.
         """
         together = self.ranks_per_machine
-        if together is None or mesh.size <= together or together % math.prod(mesh.shape[axis:]) == 0:
+        if together is None or not self.crosses_machines(mesh, axis):
             return self.collectives.get(f"local {collective}", (self.local_latency, self.local_bandwidth))
         latency, bandwidth = self.collectives.get(f"remote {collective}", (self.remote_latency, self.remote_bandwidth))
         if self.device == "cuda" and collective != "all-to-all":

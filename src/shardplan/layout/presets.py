@@ -43,6 +43,7 @@ def preset(name: str, tf32: bool = False) -> MachineSpec:
         source=f"published figures for the {card.name}, at an assumed {_REACHED:.0%} of each peak",
         device="cuda",
         matmul_rate=_REACHED * matmul_peak,
+        reached_share=_REACHED,
         conv_rate=_REACHED * card.tf32,
         half_precision_gain=card.half / matmul_peak,
         conv_half_precision_gain=card.half / card.tf32,

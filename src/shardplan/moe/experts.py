@@ -8,40 +8,48 @@ none, or one from another signature, computes it again, which keeps every pair o
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardplan.errors import ShardplanError
 from shardplan.kernels.library import define
 from shardplan.moe.dispatch import TokenDispatch
+from shardplan.moe.gates import gate_of
 from shardplan.moe.grouped import blocks
 from shardplan.ops.kernel import Shard
-from shardplan.ops.registry import aten
-
-# Each with the function from the result's gradient and the input to the input's gradient.
-ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "silu": (F.silu, aten.silu_backward.default),
-    "gelu": (F.gelu, aten.gelu_backward.default),
-    "gelu_tanh": (partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward.default, approximate="tanh")),
-    "relu": (F.relu, partial(aten.threshold_backward.default, threshold=0)),
-}
 
 
-def experts(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: str) -> Tensor:
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: str,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
     """For each token, the sum over its routes of weight × expert(token). An id that names no expert is skipped.
 
     `x` is [tokens, d], `ids` and `weights` are [tokens, k], and `down` is [experts, d, h]. `up` is [experts, h, d]; or
-    [experts, 2h, d], and then the activation of the first half multiplies the second.
+    [experts, 2h, d], and then the activation of the first half multiplies the second. A bias has a row for each expert.
     """
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x, up, down = (each.to(torch.get_autocast_dtype(x.device.type)) for each in (x, up, down))
-    keep = torch.is_grad_enabled() and any(each.requires_grad for each in (x, weights, up, down))
-    return EXPERTS(x, ids, weights, up, down, activation, keep)[0]
+    bias = up_bias if up_bias is None else up_bias.to(x.dtype)
+    keep = torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in (x, weights, up, down, bias)
+    )
+    result = EXPERTS(x, ids, weights, up, down, bias, activation, keep)[0]
+    if down_bias is None:
+        return result
+    is_expert = (ids >= 0) & (ids < len(down))
+    shares = weights.new_zeros(len(x), len(down)).scatter_add(1, (ids * is_expert).long(), weights * is_expert)
+    return result + shares.to(x.dtype) @ down_bias.to(x.dtype)
 
 
 class _Kept(NamedTuple):
@@ -62,17 +70,22 @@ def _routes(shard: Shard | None, ids: Tensor, up: Tensor) -> TokenDispatch:
 
 
 def forward(
-    shard: Shard | None, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: str, keep: bool
+    shard: Shard | None,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    keep: bool,
 ) -> tuple[Tensor, Tensor]:
-    routes, activate, width = _routes(shard, ids, up), ACTIVATIONS[activation][0], down.shape[2]
+    routes, gate = _routes(shard, ids, up), gate_of(activation, down.shape[2])
     rows, scales, kept = routes.dispatch(x), routes.dispatch_each(weights), []
     out = torch.empty_like(rows) if keep and routes.travels else rows
     for block in blocks(routes.counts, up, down):
-        hidden = block.times(rows[block.rows], up.mT)
-        active = activate(hidden[:, :width])
-        if up.shape[1] > width:
-            active.mul_(hidden[:, width:])
-        block.times(active.mul_(scales[block.rows]), down.mT, out[block.rows])
+        hidden = block.plus(block.times(rows[block.rows], up.mT), bias)
+        block.times(gate.forward(hidden).mul_(scales[block.rows]), down.mT, out[block.rows])
         if keep:
             kept.append(hidden)
     ticket = x.new_zeros((), dtype=torch.uint8)
@@ -90,6 +103,7 @@ def backward(
     weights: Tensor,
     up: Tensor,
     down: Tensor,
+    bias: Tensor | None,
     ticket: Tensor,
     activation: str,
     output_mask: Sequence[bool],
@@ -97,29 +111,24 @@ def backward(
     kept = _tickets.get(ticket.untyped_storage())
     if kept is None or kept.choices != (shard and shard.signature_key):
         kept = _Kept(None, routes := _routes(shard, ids, up), None, routes.dispatch_each(weights), [])
-    routes, (activate, derive), width = kept.routes, ACTIVATIONS[activation], down.shape[2]
+    routes, gate = kept.routes, gate_of(activation, down.shape[2])
     rows = routes.dispatch(x) if kept.rows is None else kept.rows
     grads, scale_grads = routes.dispatch(grad), torch.empty_like(kept.scales)
     up_grad, down_grad = (
-        w.new_empty(w.shape) if on and not len(w) else None for w, on in zip((up, down), output_mask[2:], strict=True)
+        w.new_empty(w.shape) if on and not len(w) else None for w, on in zip((up, down), output_mask[2:4], strict=True)
     )
+    bias_grad = up.new_zeros(up.shape[:2]) if output_mask[4] else None
     for index, block in enumerate(blocks(routes.counts, up, down)):
         inputs, outer, scales = rows[block.rows], grads[block.rows], kept.scales[block.rows]
-        hidden = kept.hidden[index] if kept.hidden else block.times(inputs, up.mT)
-        first, second, gated = hidden[:, :width], hidden[:, width:], up.shape[1] > width
-        gate, inner = activate(first), block.times(outer, down)
-        active = gate * second if gated else gate
+        hidden = kept.hidden[index] if kept.hidden else block.plus(block.times(inputs, up.mT), bias)
+        (active, derive), inner = gate.again(hidden), block.times(outer, down)
         if output_mask[1]:
             torch.sum(inner * active, 1, keepdim=True, dtype=scales.dtype, out=scale_grads[block.rows])
         if output_mask[3]:
             down_grad = block.outer(outer, active.mul_(scales), down_grad, len(down))
-        inner.mul_(scales)
-        if gated:
-            hidden_grad = torch.empty_like(hidden)
-            torch.mul(inner, gate, out=hidden_grad[:, width:])
-            hidden_grad[:, :width] = derive(inner.mul_(second), first)
-        else:
-            hidden_grad = derive(inner, first)
+        hidden_grad = derive(inner.mul_(scales))
+        if bias_grad is not None and hidden_grad.numel():
+            bias_grad[block.experts] = block.sums(hidden_grad)
         if output_mask[2]:
             up_grad = block.outer(hidden_grad, inputs, up_grad, len(up))
         if output_mask[0]:
@@ -129,6 +138,7 @@ def backward(
         routes.combine_each(scale_grads) if output_mask[1] else None,
         up_grad,
         down_grad,
+        bias_grad,
     )
 
 
@@ -139,10 +149,11 @@ def _fake_forward(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Ten
 
 
 def _fake_backward(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, *rest: Any) -> Any:
-    return tuple(t.new_empty(t.shape) if on else None for t, on in zip((x, weights, up, down), rest[-1], strict=True))
+    operands = x, weights, up, down, rest[0]
+    return tuple(t.new_empty(t.shape) if on else None for t, on in zip(operands, rest[-1], strict=True))
 
 
-_OPERANDS = "Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor down"
+_OPERANDS = "Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor down, Tensor? bias"
 EXPERTS = define(
     f"experts({_OPERANDS}, str activation, bool keep) -> (Tensor, Tensor)",
     partial(forward, None),
@@ -150,27 +161,27 @@ EXPERTS = define(
     differentiable=True,
 )
 EXPERTS_BACKWARD = define(
-    f"experts_backward(Tensor grad, {_OPERANDS}, Tensor ticket, str activation, bool[4] output_mask) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    f"experts_backward(Tensor grad, {_OPERANDS}, Tensor ticket, str activation, bool[5] output_mask) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     partial(backward, None),
     _fake_backward,
 )
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.activation = inputs[5]
+    ctx.activation = inputs[6]
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:5], output[1])
+    ctx.save_for_backward(*inputs[:6], output[1])
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> Any:
     if torch.is_grad_enabled():
         raise ShardplanError("Experts can't be differentiated twice. Take the gradient without create_graph=True.")
     if grad is None:
-        return (None,) * 7
-    wanted = [ctx.needs_input_grad[position] for position in (0, 2, 3, 4)]
-    x, weights, up, down = EXPERTS_BACKWARD(grad, *ctx.saved_tensors, ctx.activation, wanted)
-    return x, None, weights, up, down, None, None
+        return (None,) * 8
+    wanted = [ctx.needs_input_grad[position] for position in (0, 2, 3, 4, 5)]
+    x, weights, up, down, bias = EXPERTS_BACKWARD(grad, *ctx.saved_tensors, ctx.activation, wanted)
+    return x, None, weights, up, down, bias, None, None
 
 
 torch.library.register_autograd(EXPERTS, _differentiate, setup_context=_save)

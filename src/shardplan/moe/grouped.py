@@ -47,6 +47,18 @@ class Block(NamedTuple):
                 torch.mm(a, b, out=c)
         return out
 
+    def plus(self, rows: Tensor, biases: Tensor | None) -> Tensor:
+        """Add `biases[e]` to the rows of each expert e, in place."""
+        if biases is None or not rows.numel():
+            return rows
+        counts = uploaded(self.counts, rows.device)
+        return rows.add_(biases[self.experts].repeat_interleave(counts, 0, output_size=len(rows)))
+
+    def sums(self, rows: Tensor) -> Tensor:
+        """Of the rows of each of the block's experts."""
+        starts = uploaded([0, *accumulate(self.counts[:-1])], rows.device)
+        return F.embedding_bag(torch.arange(len(rows), device=rows.device), rows, starts, mode="sum")
+
     def outer(self, left: Tensor, right: Tensor, out: Tensor | None, experts: int) -> Tensor:
         """`out[e] = leftᵀ @ right` over the rows of each expert e, which is 0 for an idle one. `out` has all."""
         if self.ends is not None:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from shardplan.checks import check_count, check_names
 from shardplan.errors import ShardplanError
 from shardplan.kernels.number_count.op import number_count
-from shardplan.moe.experts import ACTIVATIONS, experts
+from shardplan.moe.experts import experts
+from shardplan.moe.gates import ACTIVATIONS
 from shardplan.moe.routing import prune_gate_by_capacity, random_routing
 
 _ROUTES_OF = {"topk": None, "switch": 1, "gshard": 2}

@@ -17,6 +17,7 @@ import torch
 
 from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
 from shardplan.moe.experts import EXPERTS, EXPERTS_BACKWARD, backward, forward
+from shardplan.moe.gates import Clamped, is_interleaved
 from shardplan.ops.registry import rule
 from shardplan.ops.samples import integers, sample
 
@@ -27,11 +28,19 @@ _MOVING_AN_ENTRY = 60
 
 
 def _rule(
-    x: TensorSpec, up: TensorSpec, down: TensorSpec, side: str, passes: int, keep: bool, run: Callable[..., Any]
+    x: TensorSpec,
+    up: TensorSpec,
+    down: TensorSpec,
+    activation: str,
+    side: str,
+    passes: int,
+    keep: bool,
+    run: Callable[..., Any],
 ) -> Rule:
-    """`side` is the pattern, with {} for the five operands. A pass is the matmuls of one forward."""
+    """`side` is the pattern, with {} for the six operands. A pass is the matmuls of one forward."""
     (tokens, _), (experts, _, width) = x.shape, down.shape
     halves = up.shape[1] // max(width, 1)
+    hidden = f"(h {halves})" if is_interleaved(activation) else f"({halves} h)"
 
     def rows(local: LocalSizes) -> float:
         """That the busiest rank's experts get."""
@@ -42,7 +51,7 @@ def _rule(
         return lambda local: rows(local) * count(local)
 
     return Rule(
-        side.format(f"t d, t k, t k, e ({halves} h) d, e d h", halves=halves),
+        side.format(f"t d, t k, t k, e {hidden} d, e d h, e {hidden}", hidden=hidden),
         summed="t e h",
         contiguous="e",
         paired={"r": ("t", "e")},
@@ -55,21 +64,27 @@ def _rule(
     )
 
 
-def _operands(halves: int) -> tuple[Any, ...]:
-    return (4, 2), integers((4, 2), 5, -1), (4, 2), (4, 2 * halves, 2), (4, 2, 2)
+_OPERANDS = (4, 2), integers((4, 2), 5, -1), (4, 2), (4, 4, 2), (4, 2, 2)
+_CASES = [(None, "silu"), ((4, 4), Clamped(1.5, 1.0).name)]
 
 
-@rule(EXPERTS, samples=[sample(*_operands(2), "silu", True)])
+def _ticket() -> torch.Tensor:
+    return torch.zeros((), dtype=torch.uint8)
+
+
+@rule(EXPERTS, samples=[sample(*_OPERANDS, *case, True) for case in _CASES])
 def experts(x: TensorSpec, *, up: TensorSpec, down: TensorSpec, activation: str, keep: bool) -> Rule:
-    return _rule(x, up, down, "{} -> t d,", 1, keep, partial(forward, activation=activation, keep=keep))
+    return _rule(x, up, down, activation, "{} -> t d,", 1, keep, partial(forward, activation=activation, keep=keep))
 
 
 @rule(
     EXPERTS_BACKWARD,
-    samples=[sample((4, 2), *_operands(2), lambda: torch.zeros((), dtype=torch.uint8), "gelu", [True] * 4)],
+    samples=[sample((4, 2), *_OPERANDS, bias, _ticket, name, [True] * 4 + [bool(bias)]) for bias, name in _CASES],
 )
 def experts_backward(
     x: TensorSpec, *, up: TensorSpec, down: TensorSpec, activation: str, output_mask: Sequence[bool]
 ) -> Rule:
-    pattern = "t d, {}, -> t d, t k, e ({halves} h) d, e d h"
-    return _rule(x, up, down, pattern, 2, False, partial(backward, activation=activation, output_mask=output_mask))
+    pattern = "t d, {}, -> t d, t k, e {hidden} d, e d h, e {hidden}"
+    return _rule(
+        x, up, down, activation, pattern, 2, False, partial(backward, activation=activation, output_mask=output_mask)
+    )

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
-from shardplan.layout.rule import Rule, TensorSpec
+from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
+from shardplan.ops.attention_bands import attend_some
 from shardplan.ops.kernel import Shard, zero_results
 from shardplan.ops.notation import Named, Outputs, call_with, pattern, tensor_argument_names
 from shardplan.ops.registry import aten, kernel_overrides, rule
@@ -21,6 +22,12 @@ from shardplan.ops.samples import Sample, sample
 
 CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_MOST_BLOCKS, _LEAST_BLOCK = 32, 256
+"""Each rank gets a run of every block of causal queries, so with m blocks the work differs by less than 1 in m."""
+_QUERIES_A_CALL = 64
+"""A kernel that is called for one run reads all earlier keys, which takes about as long as so many more queries."""
+_SCRATCH = 6
+"""Times the keys' entries: the gradients of keys and values, as a run's terms and as totals in float32."""
 
 
 def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
@@ -33,8 +40,13 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
     ):
         return None
     names, backward = tensor_argument_names(op), "out" in named
-    # A causal mask depends on where a query stands, and the CUDA kernels pad the queries' dim of their logsumexp.
-    q = "q" if op in (CPU, CPU_BACKWARD) and not named["is_causal"] else "_"
+    length, is_causal = query.shape[2], named["is_causal"]
+    blocks = _blocks(length) if is_causal else 1
+    has_mask = any(named.get(name) for name in ("attn_mask", "attn_bias"))
+    logsumexp = named["logsumexp"] if backward else outputs[1]
+    by_queries = not named["dropout_p"] and logsumexp is not None and logsumexp.shape[2:3] == (length,)
+    by_queries &= not is_causal or (key.shape[2] == length and not has_mask)
+    q = "_" if not by_queries else f"({blocks} q)" if blocks > 1 else "q"
     per_query, per_key = ["b", "(h r)", q, "_"], ["b", "h", "_", "_"]
 
     def entry(name: str, spec: TensorSpec | None) -> list[str]:
@@ -51,7 +63,17 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
     def local(shard: Shard, *tensors: Tensor) -> Any:
         if shard.empty:
             return zero_results(tuple(outputs), shard, tensors[0].device)
+        if "q" in shard.factors:
+            return attend_some(op, named, shard, tensors, blocks)
         return call_with(op, named, tensors)
+
+    def queries(local: LocalSizes) -> float:
+        """As many as would be the same work unsplit. A causal block's last run sees the most keys."""
+        if not by_queries:
+            return length
+        if not is_causal or local.q * blocks == length:
+            return local.q * blocks
+        return (local.q + _QUERIES_A_CALL) * (blocks + 1 - local.q * blocks / length)
 
     # The forward is two products for each query and key; the backward is five.
     per_pair = 2 * (3 * key.shape[3] + 2 * value.shape[3] if backward else key.shape[3] + value.shape[3])
@@ -60,12 +82,16 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
         split="" if backward else "b h q",
         summed="b h q" if backward else "",
         sizes={"h": key.shape[1]},
-        work=lambda local: (
-            per_pair * key.shape[2] * local.b * local.h * local.r * (local.q if q == "q" else query.shape[2])
-        ),
+        contiguous="q" if is_causal and by_queries else "",
+        work=lambda local: per_pair * key.shape[2] * local.b * local.h * local.r * queries(local),
+        scratch=lambda local: _SCRATCH * local.inputs[2] * (is_causal and queries(local) != length and backward),
         kind="matmul",
         local=local,
     )
+
+
+def _blocks(length: int) -> int:
+    return next((n for n in range(min(_MOST_BLOCKS, length // _LEAST_BLOCK), 1, -1) if length % n == 0), 1)
 
 
 def _aligned(bias: Tensor) -> Tensor:
@@ -84,25 +110,38 @@ def _with_aligned_bias(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 _Q, _KV, _LSE = (3, 4, 5, 8), (3, 2, 6, 8), (3, 4, 5)
 _FULL, _SEED = (3, 4, 6, 8), lambda: torch.zeros((), dtype=torch.int64)
+_LONG, _EVEN = (1, 1, 3 * _LEAST_BLOCK, 2), (1, 2, 32, 8)
 _SAMPLES: dict[Op, list[Sample]] = {
     CPU: [
         sample(_Q, _KV, _KV, 0.0, True),
+        sample(_FULL, _KV, _KV, 0.0, True),
+        sample(_LONG, _LONG, _LONG, 0.0, True),
         sample(_Q, _KV, _KV, attn_mask=(3, 1, 5, 6)),
         sample(_Q, _FULL, _FULL, attn_mask=(5, 6)),
     ],
     CPU_BACKWARD: [
         sample(_Q, _Q, _KV, _KV, _Q, _LSE, 0.0, causal, attn_mask=mask)
         for causal, mask in ((True, None), (False, (1, 4, 5, 6)))
-    ],
-    aten._scaled_dot_product_flash_attention.default: [sample(_Q, _KV, _KV, 0.0, True)],
+    ]
+    + [sample(q, q, kv, kv, q, q[:3], 0.0, True) for q, kv in ((_FULL, _KV), (_LONG, _LONG))],
+    aten._scaled_dot_product_flash_attention.default: [sample(q, _KV, _KV, 0.0, True) for q in (_Q, _FULL)],
     aten._scaled_dot_product_flash_attention_backward.default: [
-        sample(_Q, _Q, _KV, _KV, _Q, _LSE, _SEED, _SEED, 5, 6, 0.0, True, _SEED, _SEED)
+        sample(q, q, _KV, _KV, q, q[:3], _SEED, _SEED, q[2], 6, 0.0, True, _SEED, _SEED) for q in (_Q, _FULL)
     ],
-    aten._scaled_dot_product_efficient_attention.default: [sample(_Q, _FULL, _FULL, (3, 4, 5, 6), True)],
+    aten._scaled_dot_product_efficient_attention.default: [
+        sample(_Q, _FULL, _FULL, (3, 4, 5, 6), True),
+        sample(_EVEN, _EVEN, _EVEN, (1, 1, 32, 32), True),
+        sample(_EVEN, _EVEN, _EVEN, None, True, 0.0, True),
+    ],
     aten._scaled_dot_product_efficient_attention_backward.default: [
-        sample(_Q, _Q, _FULL, _FULL, (3, 4, 5, 6), _Q, (3, 4, 32), _SEED, _SEED, 0.0, [True] * 4)
+        sample(_Q, _Q, _FULL, _FULL, (3, 4, 5, 6), _Q, (3, 4, 32), _SEED, _SEED, 0.0, [True] * 4),
+        sample(*[_EVEN] * 4, (1, 2, 32, 32), _EVEN, _EVEN[:3], _SEED, _SEED, 0.0, [True] * 4),
+        sample(*[_EVEN] * 4, None, _EVEN, _EVEN[:3], _SEED, _SEED, 0.0, [True] * 3 + [False], True),
     ],
-    aten._scaled_dot_product_cudnn_attention.default: [sample(_Q, _KV, _KV, (3, 1, 5, 6), True)],
+    aten._scaled_dot_product_cudnn_attention.default: [
+        sample(_Q, _KV, _KV, (3, 1, 5, 6), True),
+        sample(_FULL, _KV, _KV, None, True, 0.0, True),
+    ],
     aten._scaled_dot_product_cudnn_attention_backward.default: [
         sample(_Q, _Q, _KV, _KV, _Q, (*_LSE, 1), _SEED, _SEED, (3, 1, 5, 6), _SEED, _SEED, 5, 6, 0.0, False)
     ],

@@ -16,6 +16,7 @@ from shardplan.ir.graph import Graph
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import Layout
 from shardplan.planner.forecast import draft_of
+from shardplan.planner.memory import resting_bytes
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.savings import CLOSE, fitted
 from shardplan.planner.search import Search
@@ -24,6 +25,8 @@ from shardplan.planner.sites import sites_of
 _PRICES = (0.03, 0.2, 1.0, 5.0, 30.0, 1e4)
 """In step times for all of the memory, both of the fastest plan."""
 _REFINEMENTS = 2
+_ALIKE = 0.99
+"""Signatures from a higher price that save less memory than this are not worth fitting."""
 
 
 @gc_paused()
@@ -32,7 +35,8 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
     sites, limit = sites_of(graph), memory_limit or math.inf
     search = Search(graph, sites, pricing, pinned)
     tried: dict[object, PlanSpec] = {}
-
+    fit: dict[tuple[int, int], PlanSpec] = {}
+    """By the peak and the resting bytes that they had before they were made to fit."""
     least_time = math.inf  # Of the plan without a limit.
 
     def at(price: float, price_transients: bool = False) -> PlanSpec:
@@ -40,9 +44,15 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
         answer = search.run(price, price_transients)
         if (key := tuple(s.choices for s in answer.signatures)) not in tried:
             draft = draft_of(graph, sites, answer, pricing)
-            found, seconds = fitted(draft, limit, keeps_microbatches=pricing.config.microbatches is not None)
-            least_time = min(least_time, seconds)
+            forecast = draft.finish(draft.plan).forecast
+            least_time = min(least_time, forecast.step_time)
+            sizes = forecast.peak_memory, resting_bytes(draft.step, draft.plan)
+            alike = (plan for (peak, resting), plan in fit.items() if min(sizes[0] / peak, sizes[1] / resting) > _ALIKE)
+            if forecast.peak_memory <= limit or (found := next(alike, None)) is None:
+                found = fitted(draft, limit, keeps_microbatches=pricing.config.microbatches is not None)
             tried[key] = dataclasses.replace(found, memory_limit=memory_limit)
+            if found.forecast.peak_memory <= limit and all(sizes):
+                fit.setdefault(sizes, found)
         return tried[key]
 
     def rank(price: float) -> tuple[float, float]:

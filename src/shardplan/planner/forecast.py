@@ -23,6 +23,7 @@ from shardplan.planner.memory import forecast_memory
 from shardplan.planner.pricing import Pricing, compressed_axes
 from shardplan.planner.search import Answer
 from shardplan.planner.sites import Role, Site
+from shardplan.planner.summary import summary
 from shardplan.program.instructions import Collect, Compute, Convert, Instruction, Sliced, Start
 from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.passes import finalize
@@ -61,6 +62,8 @@ def draft_of(graph: Graph, sites: Sequence[Site], answer: Answer, pricing: Prici
             by_turns=answer.by_turns,
         ),
     )
+    forecast = dataclasses.replace(plan.forecast, **summary(graph, sites, answer.signatures, plan))
+    plan = dataclasses.replace(plan, forecast=forecast)
     handed_over = {site.index: s.inputs[0] for site, s in chosen if site.role is Role.OUTPUT}
     outputs = [handed_over.get(position, layout_of[value]) for position, value in enumerate(graph.outputs)]
     inputs = {value: layout_of[value] for value in graph.inputs}
@@ -149,9 +152,15 @@ class Draft:
             peak_parts=memory.parts,
             memory_curve=memory.curve,
             conversions=self._collectives(instructions),
+            remote_bytes=sum(self._remote_bytes(*each) for each in instructions),
             slices={name: loop.count for name, loop in loops if isinstance(loop, Sliced) and name != MICROBATCH},
             without_rule=self._without_rule(instructions),
         )
+
+    def _remote_bytes(self, instruction: Instruction, mesh: Mesh) -> float:
+        converts = action.converts if isinstance(action := instruction.effect, Start) else ()
+        remote = (each for each in converts if self.plan.machine.crosses_machines(self.step.mesh, each.step.axis))
+        return sum(each.step.sent for each in remote) * (mesh.size // self.step.mesh.size)
 
     def _collectives(self, instructions: Sequence[tuple[Instruction, Mesh]]) -> dict[str, int]:
         counts: Counter[str] = Counter()

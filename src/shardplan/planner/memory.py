@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shardplan.comm.transfer import HALF
 from shardplan.ir.optimizer_costs import OPTIMIZERS
 from shardplan.ir.plan import PlanSpec
+from shardplan.kernels.bags import BAGS, BAGS_BACKWARD
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import P
 from shardplan.layout.shards import local_shape
@@ -209,7 +210,10 @@ def forecast_memory(
         gradients += sum(held for each, first, _, held in spans if each in results and first <= time)
     parts = {**fixed, "gradients": gradients, "activations and temporaries": most - gradients + given}
     if (reserved := plan.machine.reserved_memory) and plan.machine.device == "cpu":
-        tuned = bool(plan.compressed) or any(node.call.op.namespace == "shardplan" for node in graph.nodes)
+        ops = {node.call.op for node in graph.nodes}
+        tuned = bool(plan.compressed) or any(
+            op.namespace == "shardplan" and op not in (BAGS, BAGS_BACKWARD) for op in ops
+        )
         reserved += _HOST_BYTES_AN_OP * len(graph.nodes) + _LLVM_BYTES * tuned
     if plan.machine.device == "cuda":
         parts["gaps between the allocator's blocks"] = int(_GAPS_ON_GPU * sum(parts.values()))

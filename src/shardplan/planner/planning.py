@@ -128,8 +128,10 @@ def _nothing_fits(graph: Graph, smallest: PlanSpec, config: Config, limit: int) 
             other = f"remove {' and '.join(fixed)} ({then})"
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in forecast.peak_parts.items())
     whose = "" if config.memory_limit else ", which is the machine's memory,"
-    return NoPlanFits(
+    error = NoPlanFits(
         f"No plan fits in {size_text(limit)} a rank{whose} on {smallest.mesh}.\n"
         f"The smallest needs {size_text(forecast.peak_memory)}, at {forecast.peak_at}:\n    {parts}\n"
         f'Pass memory_limit="{size_at_least(forecast.peak_memory)}", or {other}.'
     )
+    error.limit, error.parts = limit, dict(forecast.peak_parts)
+    return error

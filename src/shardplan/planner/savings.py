@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,16 +17,19 @@ from shardplan.program.phases import CheapOps, ModuleRun, Reason, split_phases
 
 CLOSE = 1.02
 """A step within this factor of the fastest is fast enough."""
+_GAPS = 1.2
+"""A tensor that is not held also leaves no gap between an allocator's blocks."""
+_SECOND_THOUGHTS = 2
 _LEAST_SLICE = 1 << 20
-_SHARES = (16, 64)
+_SHARES = (24, 96)
 """A slice's largest tensor gets such a part of the room. Several like it are held at once."""
 
 
-def fitted(draft: Draft, limit: float, keeps_microbatches: bool) -> tuple[PlanSpec, float]:
-    """The fastest that fits, or else the smallest; and the seconds that the draft takes as it is."""
+def fitted(draft: Draft, limit: float, keeps_microbatches: bool) -> PlanSpec:
+    """The fastest that fits, or else the smallest."""
     first = draft.finish(draft.plan)
     if first.forecast.peak_memory <= limit:
-        return first, first.forecast.step_time
+        return first
     tried = [first]
 
     def rank(plan: PlanSpec) -> tuple[float, float]:
@@ -40,7 +43,7 @@ def fitted(draft: Draft, limit: float, keeps_microbatches: bool) -> tuple[PlanSp
                 break
         if min(map(rank, tried))[0] <= limit:
             break
-    return min(tried, key=rank), first.forecast.step_time
+    return min(tried, key=rank)
 
 
 class _Fitting:
@@ -65,10 +68,10 @@ class _Fitting:
             yield plan
             return
         if not self._keeps_microbatches and (most := self._in_most_microbatches(plan)):
-            if self._fits(most):
-                yield self._in_fewest_microbatches(plan, most)
-            else:
-                yield self._with_drops(most)
+            yield (sliced := self._in_fewest_microbatches(plan, most) if self._fits(most) else self._with_drops(most))
+            most_saved = _GAPS * sum(size for _, size in self._savings(plan.microbatches))
+            if self._fits(sliced) and plan.forecast.peak_memory - most_saved > self._limit:
+                return
         yield self._with_drops(plan)
 
     def _fits(self, plan: PlanSpec) -> bool:
@@ -102,23 +105,31 @@ class _Fitting:
     def _with_drops(self, plan: PlanSpec) -> PlanSpec:
         """With as little dropped as makes it fit, or else with whatever makes it smallest."""
         savings, plans = self._savings(plan.microbatches), [plan]
-        order = {name: index for index, name in enumerate(plan.layouts)}
-        taken: list[Reason] = []
+        taken: dict[Reason, float] = {}
         while savings and not self._fits(plan):
             # At least half as many again each time, as a saving may miss the peak.
             excess, least = plan.forecast.peak_memory - self._limit, len(taken) * 3 // 2 * (len(plans) > 2)
             while savings and (excess > 0 or len(taken) < least):
-                taken.append((saving := savings.pop())[0])
-                excess -= saving[1]
-            runs = tuple(each for each in taken if isinstance(each, tuple))
-            plan = replace(
-                plan,
-                regathered=tuple(sorted((x for x in taken if isinstance(x, str)), key=lambda x: order.get(x, 0))),
-                recomputed=runs,
-                recomputed_ops=tuple(x.run for x in taken if isinstance(x, CheapOps) and x.run not in runs),
-            )
-            plans.append(plan := self._draft.finish(plan))
-        return self._deferring(min(plans, key=lambda each: each.forecast.peak_memory))
+                reason, size = savings.pop()
+                taken[reason], excess = size, excess - size
+            plans.append(plan := self._dropping(plan, taken))
+        if not self._fits(plan):
+            plan = self._deferring(min(plans, key=lambda each: each.forecast.peak_memory))
+        for _ in range(_SECOND_THOUGHTS):  # Keep again what there is room for, the dearest first.
+            room, fewer = self._limit - plan.forecast.peak_memory, dict(taken)
+            for reason, size in reversed(taken.items()):
+                if size <= room:
+                    room -= fewer.pop(reason)
+            if len(fewer) == len(taken) or not self._fits(other := self._dropping(plan, fewer)):
+                break
+            plan, taken = other, fewer
+        return plan
+
+    def _dropping(self, plan: PlanSpec, taken: Collection[Reason]) -> PlanSpec:
+        runs = tuple(each for each in taken if isinstance(each, tuple))
+        cheap = tuple(each.run for each in taken if isinstance(each, CheapOps) and each.run not in runs)
+        regathered = tuple(name for name in self._draft.step.graph.parameters if name in taken)
+        return self._draft.finish(replace(plan, regathered=regathered, recomputed=runs, recomputed_ops=cheap))
 
     def _savings(self, microbatches: int) -> list[tuple[Reason, float]]:
         """What could be dropped, and the bytes that this frees, with the least time a byte last."""
@@ -152,6 +163,9 @@ class _Fitting:
                     if isinstance(reason, str) and not each.is_view:
                         times = 1 + 2 * (graph.parameters[reason] in graph.gradients)
                         copies[reason] = max(copies.get(reason, 0), times * size(each.outputs[0]))
+        for reason in (each for each in freed if isinstance(each, CheapOps) and each.run in freed):
+            freed[reason.run] = max(freed[reason.run] - freed[reason], 1)  # They go first.
+            seconds[reason.run] = max(seconds[reason.run] - seconds[reason], 0)
         return dict(freed), dict(seconds), copies
 
 

@@ -14,7 +14,8 @@ from functools import cache, partial
 
 from shardplan.ir.graph import Graph
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.sbp import B, P, S
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.sbp import B, Layout, P, S
 from shardplan.layout.shards import Shape
 from shardplan.layout.signatures import Split
 from shardplan.ops.pointwise import is_pointwise
@@ -143,7 +144,8 @@ def batch_region(body: Body, count: int, scattered: Collection[Register]) -> Reg
     for rows in list(dict.fromkeys(shape[0] for shape in shapes if shape))[:3]:
         for blocks in _pieces((rows,), 0, body.mesh):
             region, failures = _rows(body, rows, S(0, blocks), count)
-            if best is None or (region.share, len(region.cuts)) > (best.share, len(best.cuts)):
+            is_better = best and (region.share, len(region.cuts)) > (best.share, len(best.cuts))
+            if best is None or (is_better and region.is_useful):
                 best = region
             if not failures:
                 break
@@ -244,7 +246,7 @@ def wide_regions(body: Body, most_bytes: int) -> list[Region]:
         if each in taken or not isinstance(each.action, Compute) or not (seed := seeds(each.action)):
             continue
         position, dim, size = seed
-        narrow, count = body.shape(each.inputs[position]), -(-size // most_bytes)
+        narrow = body.shape(each.inputs[position])
         is_attention = len(each.outputs) > 1
         if body.is_light(each) or not (each.origin.forward or is_attention):
             continue
@@ -253,6 +255,8 @@ def wide_regions(body: Body, most_bytes: int) -> list[Region]:
         for sbp in [known] if known else _token_splits(body, each, narrow, dim):
             spread = _Spread(body, lambda other, _: other not in taken, partial(_is_wide, body, narrow, is_attention))
             spread.run([(each, position, sbp)])
+            made = (x for member, _ in spread.members() for x in _sliced_results(member, spread.cuts[member]))
+            count = -(-max([size, *(shard_bytes(*x, body.mesh) for x in made)]) // most_bytes)
             score = -spread.failures, min(count, spread.most_turns())
             if each in spread.cuts and (best is None or score > best[0]):
                 best = score, sbp, spread
@@ -263,6 +267,12 @@ def wide_regions(body: Body, most_bytes: int) -> list[Region]:
             taken.update(member for member, _ in spread.members())
             regions.append(Region(each.origin.module, count, spread.cuts))
     return regions
+
+
+def _sliced_results(instruction: Instruction, cut: Cut) -> Iterator[tuple[TensorSpec, Layout]]:
+    """Such as logits in float32, which are larger than those that the product gives."""
+    results = () if instruction.is_view else ports(instruction.action)[1]
+    return (each for each, sbp in zip(results, cut.gives, strict=False) if isinstance(sbp, S))
 
 
 def _is_wide(body: Body, narrow: Shape, is_attention: bool, register: Register) -> bool:
@@ -282,7 +292,9 @@ def _seed(action: Compute, mesh: Mesh, most_bytes: int) -> tuple[int, int, int] 
     position = having[0] if is_attention else having[-1]  # A bias comes first, and a mask after the queries.
     spec, layout = max((operands[at] for at in having), key=lambda x: x[0].numel) if is_attention else results[0]
     size = shard_bytes(spec, layout, mesh)
-    if size <= most_bytes or not (is_attention or spec.numel >= _WIDER * operands[position][0].numel):
+    if size * max(1, 4 // spec.dtype.itemsize) <= most_bytes or not (
+        is_attention or spec.numel >= _WIDER * operands[position][0].numel
+    ):
         return None
     if is_attention and spec.numel <= operands[position][0].numel:
         return None
@@ -291,7 +303,7 @@ def _seed(action: Compute, mesh: Mesh, most_bytes: int) -> tuple[int, int, int] 
 
 def _token_splits(body: Body, product: Instruction, narrow: Shape, dim: int) -> Iterator[S]:
     """A linear layer's rows are those of several dims. Only a slice of one of those passes the view that parts them."""
-    sizes, result = (narrow[dim],), body.shape(product.outputs[0])
+    sizes, result = narrow[dim : dim + 1], body.shape(product.outputs[0])
     for reader, _ in body.readers[product.outputs[0]]:
         if len(narrow) == 2 and reader.is_view and (parted := body.shape(reader.outputs[0]))[-1:] == result[-1:]:
             sizes = parted[:-1] if math.prod(parted) == math.prod(result) else sizes

@@ -124,7 +124,7 @@ def _before_last_product(
     output: Register, made_by: Mapping[Register, Instruction], weights: Collection[int]
 ) -> tuple[Register, ...] | None:
     """The activations that go into the one product from which `output` is made, as logits are."""
-    missing, seen, products = [output], {output}, []
+    missing, seen, products = [output], {output}, list[Instruction]()
     while missing:
         maker = made_by.get(missing.pop())
         if maker is None or len(products) > 1:
