@@ -150,3 +150,33 @@ def test_the_page_in_a_browser(tmp_path):
     assert not any(each in page for each in ("<img", "<script", "<link", "://"))
     assert (page.count("<polygon"), page.count("<rect")) == (3, 4)
     assert all(each in page for each in ("limit 100 MiB", ">replicate<", ">the optimizer<"))
+
+
+def llama_config(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    return tmp_path / "config.json", "--machine=h100", "--no-compare"
+
+
+def test_a_plan_echoes_its_job_and_says_how_it_is_split(tmp_path):
+    job = "--mesh=2x8", "--batch-size=64", "--length=512", "--autocast=bf16", "--lora=8", "--microbatches=2"
+    text = shardplan("plan", *llama_config(tmp_path), *job, "--strategy=zero", "--html", tmp_path / "plan.html")
+    for words in (
+        "in float32, 315,392 of them trained, under bfloat16 autocast; a batch of 64×512 tokens",
+        "tokens a second",
+        "% of the peak FLOP/s",
+        "a rank and step across machines",
+        "split 16 ways in 100% of the forward's arithmetic",
+        "2 microbatches",
+    ):
+        assert words in text and words in html.unescape((tmp_path / "plan.html").read_text())
+
+
+@pytest.mark.parametrize(("length", "limit", "flag"), [(64, "512MiB", "--mesh"), (65536, "3GiB", "--length")])
+def test_when_nothing_fits_the_flags_that_would_are_named(tmp_path, length, limit, flag):
+    config, *_ = llama_config(tmp_path)
+    sp.Machine(device="cuda").save(tmp_path / "machine.json")
+    job = config, "--machine", tmp_path / "machine.json", "--no-compare", "--batch-size=1", "--memory-limit", limit
+    with pytest.raises(sp.NoPlanFits, match=rf"Pass --memory-limit [\d.]+.iB, .*\nA plan fits with {flag} ") as caught:
+        shardplan("plan", *job, "--length", length)
+    assert "Plan for" in shardplan("plan", *job, "--length", length, *str(caught.value)[:-1].split()[-2:])

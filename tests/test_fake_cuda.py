@@ -84,9 +84,11 @@ def steady_step(model, batch, optimizer):
     return log
 
 
-def train_decoder(strategy, mesh, limit):
+def train_decoder(strategy, mesh, limit, microbatches=1):
     model, batch = decoder(rows=max(8, whole_mesh().size))
-    model = parallelized(model, batch(), strategy=strategy, mesh=mesh and sp.Mesh(mesh), memory_limit=limit)
+    model = parallelized(
+        model, batch(), strategy=strategy, mesh=mesh and sp.Mesh(mesh), memory_limit=limit, microbatches=microbatches
+    )
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -101,7 +103,7 @@ def train_decoder(strategy, mesh, limit):
     assert 0.8 * counted < reserved <= counted, reserved / counted
     sends = [each for each in log.messages() if each.call == "Send" and each.bytes * each.size > LARGE]
     assert sum(1 / each.size for each in sends) <= plan.forecast.conversions.get("all-to-all", 0)
-    return log.messages(), bool(plan.regathered)
+    return log.messages(), plan
 
 
 def assert_native_and_overlapped(by_rank, strategy):
@@ -129,9 +131,38 @@ def test_a_decoders_step(run, size, mesh, strategy):
 
 
 def test_under_a_limit_weights_are_gathered_again_ahead_of_their_use(run):
-    by_rank, regathered = zip(*run(2, train_decoder, "zero", None, "22GiB"), strict=True)
-    assert all(regathered)
+    by_rank, (plan, _) = zip(*run(2, train_decoder, "zero", None, "22GiB"), strict=True)
+    assert plan.regathered
     assert_native_and_overlapped(by_rank, "zero")
+
+
+def test_a_step_in_microbatches_with_its_head_in_slices(run):
+    by_rank, (plan, _) = zip(*run(2, train_decoder, "zero", None, "11GiB", None), strict=True)
+    assert plan.microbatches > 1 and "lm_head" in plan.slices and plan.regathered
+    assert_native_and_overlapped(by_rank, "zero")
+
+
+def train_from_host_memory(limit):
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16)))
+    x = torch.empty(8, 4096, device="cuda")
+    model = parallelized(model, x, device="cuda", memory_limit=limit, strategy="zero")
+    optimizer = torch.optim.AdamW(model.parameters())
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):
+        with logging() as log, autocast():
+            backward(model(x).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not log.stalls() and torch.cuda.max_memory_reserved() <= sp.plan_of(model).peak_memory
+    return sp.plan_of(model).offloaded
+
+
+def test_state_and_then_weights_go_to_the_hosts_memory(run):
+    assert run(2, train_from_host_memory, "2.5GiB")[0] == ("optimizer state",)
+    assert run(2, train_from_host_memory, "1.6GiB")[0] == ("optimizer state", "parameters")
 
 
 def gather_for_a_forward():

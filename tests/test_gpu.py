@@ -1,6 +1,7 @@
 """The main job on CUDA. Each test uses every GPU at hand, on NCCL, and is skipped without one."""
 
 import copy
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -43,6 +44,24 @@ def train(name, strategy):
 @pytest.mark.parametrize("name", models.MODELS)
 def test_training_matches_one_process(gpus, name, strategy):
     gpus.run(train, name, strategy)
+
+
+def train_in_slices_from_host_memory():
+    model, _ = models.llama()
+    model, batch = model.to(own_gpu()), {name: x.to(own_gpu()) for name, x in models.text(8, 16).items()}
+    plan = sp.plan(model, batch, mesh=whole_mesh(), machine=sp.Machine.preset("h100"), strategy="zero", microbatches=2)
+    changes = {"slice_bytes": 1 << 10, "offloaded": ("optimizer state", "parameters")}
+    both = pair(model, batch, plan=dataclasses.replace(plan, **changes))
+    optimizers = [torch.optim.AdamW(each.parameters(), eps=1e-2) for each in both]
+    for _ in range(2):
+        assert_same_step(*both, batch)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same_state(*both)
+
+
+def test_slices_and_offloading(gpus):
+    gpus.run(train_in_slices_from_host_memory)
 
 
 def attend_in_half_precision():

@@ -54,15 +54,16 @@ def test_sizes_as_people_write_them(text, size):
     assert sp.Config(memory_limit=text).memory_limit == size
 
 
-def test_a_lower_limit_gives_a_smaller_and_slower_plan():
-    workload = deep_mlp()
-    plans = [sp.plan(*workload, mesh=Mesh(2), machine=MACHINE)]
-    least = parse_size(smallest_limit(workload)[0], "")
+@pytest.mark.parametrize("microbatches", [1, None])
+def test_a_lower_limit_gives_a_smaller_and_slower_plan(microbatches):
+    workload, settings = deep_mlp(), {"machine": MACHINE, "microbatches": microbatches}
+    plans = [sp.plan(*workload, mesh=Mesh(2), **settings)]
+    least = parse_size(smallest_limit(workload, **settings)[0], "")
     for limit in (plans[0].peak_memory, (plans[0].peak_memory + least) // 2, least):
-        plans.append(sp.plan(*workload, mesh=Mesh(2), machine=MACHINE, memory_limit=limit))
+        plans.append(sp.plan(*workload, mesh=Mesh(2), memory_limit=limit, **settings))
         assert plans[-1].peak_memory == sum(plans[-1].peak_parts.values()) <= limit
     assert plans[0].step_time == plans[1].step_time < plans[2].step_time < plans[3].step_time
-    assert plans[3].recomputed
+    assert plans[3].recomputed if microbatches else plans[3].microbatches > 1
 
 
 def test_the_default_limit_is_the_machines_memory():
@@ -106,12 +107,15 @@ def test_a_limit_is_refused_for_a_model_without_a_graph():
 
 def train_in_the_least_memory(make, strategy, limit):
     model, batch = make()
-    parallel, plain = pair(model, batch, strategy=strategy, memory_limit=limit)
+    parallel, plain = pair(model, batch, strategy=strategy, memory_limit=limit, microbatches=1)
     assert sp.plan_of(parallel).recomputed
     for _ in range(2):
         assert_same_step(parallel, plain, batch)
     if make is long_text:
-        assert_same_step(parallel, plain, batch, lambda output: output.logits.square().mean())
+        parallel.zero_grad()
+        with pytest.raises(sp.NoPlanFits, match=r"This call needs .* however it is sliced"):
+            parallel(**batch).logits.square().mean().backward()
+        assert_same_step(parallel, plain, models.text(2, 32), lambda output: output.logits.square().mean())
 
 
 def tall_resnet():
@@ -122,13 +126,13 @@ def tall_resnet():
     ("make", "strategy"), [(long_text, "auto"), (long_text, "zero"), (deep_mlp, "tensor"), (tall_resnet, "data")]
 )
 def test_recomputation_changes_no_result(ranks, make, strategy):
-    limit, _ = smallest_limit(make(), strategy=strategy, machine=SLOW_CORES)
+    limit, _ = smallest_limit(make(), strategy=strategy, machine=SLOW_CORES, microbatches=1)
     ranks(2).run(train_in_the_least_memory, make, strategy, limit)
 
 
 def recompute_dropout(limit):
     gradients = []
-    for settings in ({}, {"memory_limit": limit}):
+    for settings in ({}, {"memory_limit": limit, "microbatches": 1}):
         torch.manual_seed(0)
         model, batch = long_text(dropout=0.3)
         sp.parallelize(model, batch, strategy="data", machine=SLOW_CORES, **settings)
@@ -139,7 +143,10 @@ def recompute_dropout(limit):
 
 
 def test_recomputation_draws_the_same_masks(ranks):
-    ranks(2).run(recompute_dropout, smallest_limit(long_text(dropout=0.3), strategy="data", machine=SLOW_CORES)[0])
+    ranks(2).run(
+        recompute_dropout,
+        smallest_limit(long_text(dropout=0.3), strategy="data", machine=SLOW_CORES, microbatches=1)[0],
+    )
 
 
 def allocate(make, settings):

@@ -43,9 +43,13 @@ def will_run(node: Any) -> bool:
     return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
 
 
+def hook_count(leaf: torch.Tensor) -> int:
+    return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
+
+
 def accumulates_unseen(leaf: torch.Tensor, node: Any) -> bool:
     """Inside a backward: whether `node` will add to the leaf's `grad`, with no hook on the way but one of ours."""
-    if len(leaf._backward_hooks or ()) != 1 or leaf._post_accumulate_grad_hooks:
+    if hook_count(leaf) != 1:
         return False
     for register in (node.register_prehook, node.register_hook):
         with register(lambda *_: None) as handle:  # Only a handle leads to a node's table of hooks.

@@ -94,6 +94,11 @@ def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """For memory that something else owns."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
+
+
 def memory_number(x: torch.Tensor) -> int:
     """Equal for tensors that share a storage, even an empty one."""
     return x.untyped_storage()._cdata

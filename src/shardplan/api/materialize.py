@@ -22,7 +22,7 @@ from shardplan.comm.agreement import failing_together
 from shardplan.comm.job import JobMesh
 from shardplan.eager.creation import allocate
 from shardplan.eager.global_tensor import GlobalTensor
-from shardplan.ir.plan import PlanSpec
+from shardplan.ir.plan import WEIGHTS, PlanSpec
 from shardplan.layout.sbp import replicated
 from shardplan.layout.strides import memory_order
 
@@ -52,7 +52,9 @@ def materialize(
             old = tensor_at(model, name)
             if name in plan.layouts:
                 order = memory_order(old.shape, old.stride())
-                new = allocate(tuple(old.shape), plan.layouts[name], job_mesh, old.dtype, device, order)
+                new = allocate(
+                    tuple(old.shape), plan.layouts[name], job_mesh, old.dtype, device, order, WEIGHTS in plan.offloaded
+                )
                 undo.callback(restore_parameter, old, replace_parameter(old, new))
                 continue
             buffer = torch.empty_like(old, device=device)

@@ -2,9 +2,9 @@
 
 Ranks compare such an optimizer's numbers, as shards that are updated at different rates have no replica to differ from.
 
-On CPU, stock Adam and AdamW take their fused form for a parallelized model, unless the script has chosen a form.
-
-Left alone, they make seven passes over each parameter and allocate two temporaries. The fused form makes one pass.
+On CPU, or with their state on the host, stock Adam and AdamW take their fused form for a parallelized model, unless
+the script has chosen a form. Left alone, they make seven passes over each parameter and allocate two temporaries.
+The fused form makes one pass.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.eager.offload import has_likes_on_host
 from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES
 
 _switched: WeakKeyDictionary[Any, list[dict[str, Any]]] = WeakKeyDictionary()
@@ -49,11 +50,14 @@ def _may_fuse(group: dict[str, Any]) -> bool:
         group["foreach"] is group["fused"] is None
         and not (group["capturable"] or group["differentiable"])
         and not any(isinstance(x, torch.Tensor) for x in (group["lr"], *group["betas"]))
-        and all(
-            isinstance(p, GlobalTensor) and p.is_cpu and p.is_floating_point() and p.itemsize in FUSED_ITEMSIZES
-            for p in group["params"]
-        )
+        and all(map(_gains_by_fusing, group["params"]))
     )
+
+
+def _gains_by_fusing(p: torch.Tensor) -> bool:
+    if not (isinstance(p, GlobalTensor) and p.is_floating_point() and p.itemsize in FUSED_ITEMSIZES):
+        return False
+    return p.is_cpu or has_likes_on_host(p._local)
 
 
 def _switch(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -61,6 +65,8 @@ def _switch(optimizer: Any, args: Any, kwargs: Any) -> None:
         for group in filter(_may_fuse, optimizer.param_groups):
             _switched.setdefault(optimizer, []).append(group)
             group["fused"] = True
+            for p in (p for p in group["params"] if not p.is_cpu and "step" in optimizer.state.get(p, ())):
+                optimizer.state[p]["step"] = optimizer.state[p]["step"].to(p.device)  # A load leaves it on the CPU.
 
 
 def _switch_back(optimizer: Any, args: Any, kwargs: Any) -> None:

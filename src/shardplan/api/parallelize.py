@@ -209,7 +209,14 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec) -> Ta
     is_limited = bool(request.config.memory_limit) or plan.memory_limit not in (None, machine.memory)
     has_room = 0 < _ROOM_FOR_GRAPHS * plan.peak_memory <= (limit or machine.memory or 0)
     replayed, limit = has_room and not on_cpu, limit if is_limited else None
-    return Target(job.on(plan.mesh), request.device, is_limited and on_cpu, replayed=replayed, limit=limit)
+    return Target(
+        job.on(plan.mesh),
+        request.device,
+        is_limited and on_cpu,
+        replayed=replayed,
+        limit=limit,
+        keeps_microbatches=bool(request.config.microbatches),
+    )
 
 
 def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> None:

@@ -20,10 +20,11 @@ from shardplan.eager.global_tensor import (
     wrap,
 )
 from shardplan.eager.meta import dense_meta
+from shardplan.eager.offload import empty_on_host, keep_likes_on_host
 from shardplan.engine.ddp import check_holds_no_ddp, refuse_ddp_around
 from shardplan.errors import ShardplanError
 from shardplan.interpreter.kernels import in_memory_order
-from shardplan.ir.plan import PlanSpec
+from shardplan.ir.plan import STATE, WEIGHTS, PlanSpec
 from shardplan.layout.sbp import Layout
 from shardplan.layout.strides import memory_order
 
@@ -46,11 +47,16 @@ def shard_model(model: nn.Module, plan: PlanSpec, job_mesh: JobMesh, device: tor
                     value = aliases[name].view(parameters[aliases[name].source])  # type: ignore[arg-type]
                 else:
                     local = first_ranks_shard(parameter.to(device), layout, job_mesh)
+                    if WEIGHTS in plan.offloaded and local.numel():
+                        order = memory_order(parameter.shape, parameter.stride())
+                        local = empty_on_host(tuple(local.shape), order, local.dtype, device).copy_(local)
                     value = _sharded(local, parameter, layout, job_mesh)
                 replace_parameter(parameter, value)
                 if grad is not None:
                     local = first_ranks_shard(grad.to_dense().to(device), layout, job_mesh)
                     parameter.grad = _sharded(local, parameter, layout, job_mesh)
+            if STATE in plan.offloaded:
+                keep_likes_on_host(parameter._local)  # type: ignore[attr-defined]
             parameter._compressed_axes = plan.compressed.get(name, ())  # type: ignore[attr-defined]
         for name in aliases.keys() - parameters.keys():
             replace_parameter(held[name], aliases[name].view(parameters[aliases[name].source]))  # type: ignore[arg-type]

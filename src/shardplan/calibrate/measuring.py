@@ -58,6 +58,9 @@ def measure(job: Job, device: torch.device | str, *, refresh: bool = False) -> M
         if job.rank == 0:
             _write(path, machine)
     machine = dataclasses.replace(machine, memory=_least_share(everyones))
+    if device.type == "cuda":  # The host needs its memory too, and page-locked blocks are rounded up.
+        share = _least_share(all_gather_object(job, (_host(), memory_limits())))
+        machine = dataclasses.replace(machine, host_memory=share // 2)
     if together == len(hosts):
         return machine
     key = (*hosts, device.type)

@@ -154,7 +154,7 @@ def _apply_function(recording: Any, function: Any, args: Args, kwargs: Kwargs) -
     """Its backward is Python, which must run when the gradient arrives."""
     cls, *given = args
     is_checkpoint = cls is CheckpointFunction and torch.is_grad_enabled()
-    if is_checkpoint and not recording.stopped and recording.plans_checkpoints():
+    if is_checkpoint and not recording.stopped and recording.plans_checkpoints() and not recording.has_hooked_weights():
         run, _, *arguments = given
         if any(recording.call(getter("requires_grad"), x) for x in arguments if isinstance(x, Tensor)):
             with recording.checkpointing():

@@ -70,6 +70,10 @@ class Recording(TorchFunctionMode):
         """Whether a layout on `mesh` can be part of the graph."""
         return mesh == self.mesh and not self.stopped
 
+    def has_hooked_weights(self) -> bool:
+        """A reentrant checkpoint runs a backward of its own, in which hooks see only its part of a gradient."""
+        return False
+
     def plans_checkpoints(self) -> bool:
         """Whether the plan recomputes what is under `torch.utils.checkpoint`, without running its Python again."""
         return True

@@ -14,6 +14,7 @@ from shardplan.comm.job import JobMesh
 from shardplan.eager.aliasing import written
 from shardplan.eager.global_tensor import GlobalTensor, wrap
 from shardplan.eager.meta import dense_meta
+from shardplan.eager.offload import empty_on_host
 from shardplan.eager.overrides import overridable
 from shardplan.errors import ShardplanError
 from shardplan.kernels.random_fill import fill_by_position
@@ -150,10 +151,15 @@ def allocate(
     dtype: torch.dtype | None,
     device: Device,
     order: Shape | None = None,
+    on_host: bool = False,
 ) -> GlobalTensor:
     """`empty`, for checked arguments, with the dims in `order` in memory."""
     sizes = local_shape(shape, layout, job_mesh.mesh, job_mesh.coordinate)
-    local = torch.empty_permuted(sizes, order or tuple(range(len(shape))), dtype=dtype, device=device)
+    order = order or tuple(range(len(shape)))
+    if on_host and dtype and device and all(sizes):
+        local = empty_on_host(sizes, order, dtype, torch.device(device))
+    else:
+        local = torch.empty_permuted(sizes, order, dtype=dtype, device=device)
     return wrap(local, dense_meta(shape, local, job_mesh, layout, order))
 
 

@@ -15,6 +15,7 @@ from shardplan.eager.aliasing import assign, converted_alias
 from shardplan.eager.fallback import resize, run_replicated
 from shardplan.eager.global_tensor import GlobalTensor, as_global, job_mesh_of, shard_of, wrap, wrap_view
 from shardplan.eager.meta import global_meta_of
+from shardplan.eager.offload import has_likes_on_host
 from shardplan.errors import ShardplanError
 from shardplan.layout.sbp import replicated, without_partial
 from shardplan.layout.strides import extent, is_dense, memory_order
@@ -105,9 +106,9 @@ def _like(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
     )
     if not is_dense(shape, model.stride()):
         return run_replicated(op, args, kwargs)
-    return _FILLS[name](
-        creation.allocate(shape, layout, x._job_mesh, model.dtype, named["device"] or x.device, order), named
-    )
+    device, shard = named["device"] or x.device, vars(x).get("_local")
+    on_host = shape == x.shape and device == x.device and shard is not None and has_likes_on_host(shard)
+    return _FILLS[name](creation.allocate(shape, layout, x._job_mesh, model.dtype, device, order, on_host), named)
 
 
 def _flat_memory(

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shardplan.errors import NoPlanFits
+from shardplan.executor.step import Target
 from shardplan.host.memory import RETURNED_EVERY
 from shardplan.ir.config import Config
 from shardplan.ir.plan import PlanSpec
@@ -31,8 +32,9 @@ class Fit(NamedTuple):
     """The factor by which its tensors may grow within the limit."""
 
 
-def fit(step: LoweredStep, plan: PlanSpec, limit: int | None, deferrable: Collection[int], accumulates: bool) -> Fit:
-    """`limit` is one that the user gave. Under the machine's own, a call that can't fit is tried as it is."""
+def fit(step: LoweredStep, plan: PlanSpec, target: Target, deferrable: Collection[int], accumulates: bool) -> Fit:
+    """Under no limit but the machine's, a call that can't fit is tried as it is."""
+    limit = target.limit
     most, graph = limit or plan.memory_limit, step.graph
     if not most:
         return Fit(plan, float("inf"))
@@ -41,7 +43,7 @@ def fit(step: LoweredStep, plan: PlanSpec, limit: int | None, deferrable: Collec
         return Fit(plan, growth)
     pricing = Pricing(plan.mesh, plan.machine, Config(optimizer=plan.optimizer), RETURNED_EVERY if limit else None)
     draft = Draft(plan, step, sites_of(graph), pricing, deferrable, accumulates)
-    found = fitted(draft, most, keeps_microbatches=False)
+    found = fitted(draft, most, target.keeps_microbatches)
     forecast = found.forecast
     if forecast.peak_memory <= most * _SLACK:
         resting = min(resting_bytes(step, plan), forecast.peak_memory - 1)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor, nn
 
-from shardplan._torch import modes
+from shardplan._torch import autograd, modes
 from shardplan.capture.closing import Closing
 from shardplan.capture.errors import CaptureError, NotAnOp
 from shardplan.capture.invocation import function_name, tensors_among
@@ -69,6 +69,15 @@ class PlannedCall(Recording):
 
     def plans_checkpoints(self) -> bool:
         return not self._checkpoints_may_write
+
+    def has_hooked_weights(self) -> bool:
+        return self._has_hooked_weights
+
+    @cached_property
+    def _has_hooked_weights(self) -> bool:
+        return any(
+            p.requires_grad and autograd.hook_count(p) > isinstance(p, GlobalTensor) for p in self._model.parameters()
+        )
 
     @cached_property
     def _checkpoints_may_write(self) -> bool:

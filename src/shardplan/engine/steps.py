@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
@@ -24,21 +25,25 @@ from shardplan.capture.traced import Traced, outline_of
 from shardplan.comm.agreement import digest
 from shardplan.comm.job import Job
 from shardplan.comm.progress import showing
+from shardplan.engine.accumulating import Accumulation
 from shardplan.engine.limit import fit
+from shardplan.executor.accumulation import Unsummed
 from shardplan.executor.step import Backward, Forward, Later, Target
 from shardplan.host.gc_pause import gc_paused
 from shardplan.interpreter.kernels import Kernels
 from shardplan.ir.graph import Graph, GraphSharding
-from shardplan.ir.plan import PlanSpec
+from shardplan.ir.plan import WEIGHTS, PlanSpec
 from shardplan.layout.sbp import Layout, S
 from shardplan.layout.strides import dense_strides, memory_order
 from shardplan.planner.application import apply_plan
-from shardplan.planner.memory import resting_bytes, sizer
-from shardplan.program.instructions import KEYS, Program, needed_for
+from shardplan.planner.memory import resting_bytes
+from shardplan.program.instructions import KEYS, Convert, Program, needed_for
 from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.phases import Phases, backward_program, split_phases
 from shardplan.program.resizing import CantResize, Resizing, resized_signatures
 from shardplan.program.slicing import backward_from_inputs, output_program, phases_of
+from shardplan.program.unsummed import without_last_sums
+from shardplan.program.uploads import with_uploads
 
 _log = logging.getLogger(__name__)
 
@@ -94,6 +99,7 @@ class Steps:
         self.target, self.job_mesh = target, target.job_mesh
         self._segments = LRUCache[Tape, Segment](MOST_ENTRIES, lambda each: _weight(len(each.tape.entries)))
         self._families = LRUCache[Any, Family](2 * MOST_ENTRIES, lambda each: each.weight)
+        self.unsummed, self.accumulation = Unsummed(self.job_mesh, self.device), Accumulation(plan)
         self.accumulates = False
         """Whether, under a limit, a forward has begun with gradients there."""
 
@@ -174,19 +180,20 @@ class Template:
         self.tape, self.which, self._plan, self._accumulates = segment.tape, which, steps.plan, steps.accumulates
         self._target = steps.target._replace(fused=compiled, replayed=compiled and steps.target.replayed)
         self.digest = hash((segment.digest, *sorted(which.starts), -1, *sorted(which.stops), compiled))
-        self.kernels = Kernels(steps.job_mesh, steps.device, returns_memory=steps.target.returns_memory)
+        self.kernels = Kernels(steps.job_mesh, steps.device, is_limited=bool(steps.target.limit))
         self.stitched = stitch.stitch(self.tape, which)
         graph, sources, plan = self.stitched.graph, self.stitched.sources, steps.plan
         layouts = {value: source.layout for value, source in zip(sources, self.tape.sources, strict=True)}
         step = _lowered(plan, graph, {value: layout for value, layout in layouts.items() if layout})
         has_views = any(output.is_view for output in self.tape.outputs)  # Making one would read its base.
         deferrable = [at for at, output in enumerate(self.tape.outputs) if output.target is None and not has_views]
-        plan, growth = fit(step, plan, self._target.limit, deferrable, self._accumulates)
-        self.growth = 0.0 if plan.is_sliced else growth
-        """The factor by which the tensors of a tape that it serves may be larger. Loops are made for one size."""
+        plan, growth = fit(step, plan, self._target, deferrable, self._accumulates)
+        self.growth, self._is_sliced = 0.0 if plan.defers_outputs else growth, plan.is_sliced
+        """The factor by which the tensors of a tape that it serves may be larger."""
         phases, self.sharding = phases_of(step, plan, deferrable, steps.device), step.sharding
         orders = [None if output.is_view else output.meta.order for output in self.tape.outputs]
-        self.forward = Forward(step, phases, self._target, sources, orders, self._later(step, plan, phases))
+        self.later, self._planned = self._later(step, plan, phases), (step, phases.backward)
+        self.forward = Forward(step, phases, self._target, sources, orders, self.later)
         backward = self._backward(self.stitched, which, step, phases.backward)
         self._backwards = {(which, False): (self.stitched, backward)}
         _log.debug("%s\nforward %s\nbackward %s", graph, self.forward.program, backward.program)
@@ -195,14 +202,22 @@ class Template:
         groups = [([at], kept) for at, kept in phases.deferred.items() if kept]
         if long := [at for at, kept in phases.deferred.items() if not kept]:
             groups.append((long, ()))
-        found, size, limit = [], sizer(step), self._target.limit
+        found, limit = [], self._target.limit
+        room = limit - resting_bytes(step, plan) if limit else math.inf
         for positions, kept in groups:
             outputs = tuple(step.outputs[at] for at in positions)
             inputs = Program(needed_for(step.instructions, outputs, {*kept, *phases.inputs}), outputs).inputs
-            excess = resting_bytes(step, plan) + sum(map(size, outputs)) - limit if limit else 0
             program = cache(partial(output_program, step, plan, positions, kept))
-            found.append(Later(positions, set(inputs), program, bool(kept), excess))
+            found.append(Later(positions, set(inputs), program, bool(kept), room))
         return found
+
+    @cached_property
+    def unsummed(self) -> Backward | None:
+        """The planned backward, without the sums over ranks with which the parameters' gradients end."""
+        step, program = self._planned
+        weights = set(step.graph.parameters.values())
+        program, left = without_last_sums(program, [at for at, value in enumerate(step.gradients) if value in weights])
+        return self._backward(self.stitched, self.which, step, program, left) if left else None
 
     def backward(self, which: stitch.Backward, from_inputs: bool) -> tuple[stitch.Stitched, Backward]:
         """Any but the planned one recomputes what the forward did not save."""
@@ -220,8 +235,8 @@ class Template:
         given = {value: forward.inputs[value] for value in stitched.sources}
         step = _lowered(self._plan, stitched.graph, given, forward)
         at_hand = {*step.inputs.values(), KEYS, *(() if from_inputs else self.forward.saved)}
-        plan = fit(step, self._plan, self._target.limit, (), self._accumulates).plan
-        saves = plan.is_sliced or plan.recomputed or not self.growth
+        plan = fit(step, self._plan, self._target, (), self._accumulates).plan
+        saves = plan.is_sliced or plan.recomputed or self._is_sliced
         backward = self._backward(
             stitched, which, step, backward_from_inputs(step, plan) if saves else backward_program(step, at_hand)
         )
@@ -230,20 +245,26 @@ class Template:
         return backward
 
     def _backward(
-        self, stitched: stitch.Stitched, which: stitch.Backward, step: LoweredStep, program: Program
+        self,
+        stitched: stitch.Stitched,
+        which: stitch.Backward,
+        step: LoweredStep,
+        program: Program,
+        unsummed: Mapping[int, Convert] | None = None,
     ) -> Backward:
         if which.wanted is None:
             ends = {value: at for at, value in enumerate(stitched.sources)}
             plain = {at for at, source in enumerate(self.tape.sources) if source.layout is None}
         else:
             ends, plain = {stitched.graph.outputs[which.wanted]: which.wanted}, set()
-        return Backward(step, program, self.forward, self._target, ends, plain)
+        return Backward(step, program, self.forward, self._target, ends, plain, unsummed)
 
 
 def _lowered(
     plan: PlanSpec, graph: Graph, inputs: Mapping[int, Layout], forward: GraphSharding | None = None
 ) -> LoweredStep:
-    return lower_step(graph, apply_plan(plan, graph, inputs, forward), plan.mesh, plan.machine, plan.compressed)
+    step = lower_step(graph, apply_plan(plan, graph, inputs, forward), plan.mesh, plan.machine, plan.compressed)
+    return with_uploads(step) if WEIGHTS in plan.offloaded else step
 
 
 class Step:
@@ -253,13 +274,20 @@ class Step:
         self.tape, self.links, self.job_mesh = segment.tape, segment.family.links, steps.job_mesh
         self.digest, self.in_backward = template.digest, steps.in_backward
         self._note, self._template, self._plan, self._device = segment.family.note, template, steps.plan, steps.device
+        self.unsummed, self._accumulation, self._is_limited = (
+            steps.unsummed,
+            steps.accumulation,
+            bool(steps.target.limit),
+        )
+        self.note_backward: Callable[[bool], None] = steps.accumulation.note_backward
         self._resizing, self._kernels = self._same_sizes(), template.kernels
         self._stand_for: dict[Traced, Traced] = {}
         """This tape's calls, by the template's. It is empty if they are the same."""
         stitched, backward = template.backward(template.which, from_inputs=False)
         if self.tape is not template.tape:
-            self._kernels = Kernels(self.job_mesh, steps.device, template.kernels)
-            self._match(stitched, [*template.forward.program.actions, *backward.program.actions])
+            self._kernels = Kernels(self.job_mesh, steps.device, template.kernels, self._is_limited)
+            programs = template.forward.program, backward.program, *(each.program() for each in template.later)
+            self._match(stitched, [action for program in programs for action in program.actions])
         repeats = self.tape is template.tape
         self.forward = template.forward.bound(self._resizing, self._kernels, repeats)
         self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels, repeats)}
@@ -303,17 +331,27 @@ class Step:
             self._backwards[which, from_inputs] = self._other_backward(which, from_inputs)
         return self._backwards[which, from_inputs]
 
+    def unsummed_backward(self, which: stitch.Backward) -> Backward | None:
+        if self._accumulation.count < 2 or which != self._template.which or self._template.unsummed is None:
+            return None
+        return self._unsummed if self._accumulation.pays(self._template.unsummed.unsummed.values()) else None
+
+    @cached_property
+    def _unsummed(self) -> Backward:
+        assert self._template.unsummed is not None
+        return self._template.unsummed.bound(self._resizing, self._kernels)
+
     def _other_backward(self, which: stitch.Backward, from_inputs: bool) -> Backward:
-        stitched, backward = self._template.backward(which, from_inputs)
         if not self._stand_for:
-            return backward.bound(self._resizing, self._kernels)
-        try:
-            self._match_backward(resizing := self._resizing.copy(), stitched)
-            resizing.add_actions(backward.program.actions)
-            return backward.bound(resizing, self._kernels)
-        except CantResize:
-            own = self._template.lowered(stitch.stitch(self.tape, which), which, self._sharding(), from_inputs=True)
-            return own.bound(self._same_sizes(), self._kernels)
+            return self._template.backward(which, from_inputs)[1].bound(self._resizing, self._kernels)
+        if not self._is_limited:  # Or it must be fitted at its own sizes.
+            stitched, backward = self._template.backward(which, from_inputs)
+            with contextlib.suppress(CantResize):
+                self._match_backward(resizing := self._resizing.copy(), stitched)
+                resizing.add_actions(backward.program.actions)
+                return backward.bound(resizing, self._kernels)
+        own = self._template.lowered(stitch.stitch(self.tape, which), which, self._sharding(), from_inputs=True)
+        return own.bound(self._same_sizes(), self._kernels)
 
     def _sharding(self) -> GraphSharding:
         """Of the forward, at this tape's sizes."""

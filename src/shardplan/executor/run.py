@@ -28,7 +28,7 @@ from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.eager.meta import GlobalMeta, dense_meta
 from shardplan.eager.plain import compare_after, count_as_whole
 from shardplan.errors import ShardplanError
-from shardplan.executor.accumulation import total_of
+from shardplan.executor.accumulation import Unsummed, is_unwatched
 from shardplan.executor.deferred import Debt, Deferred
 from shardplan.executor.step import Backward, Forward, Held
 from shardplan.executor.twice import Twice
@@ -44,6 +44,12 @@ class Step(Protocol):
     links: Links
     job_mesh: JobMesh
     forward: Forward
+    unsummed: Unsummed
+    note_backward: Callable[[bool], None]
+    """Is told whether gradients are there already."""
+
+    def unsummed_backward(self, which: stitch.Backward) -> Backward | None:
+        """One that leaves the last sums of gradients undone, if the script accumulates so many that this pays."""
 
     def backward(self, which: stitch.Backward, from_inputs: bool) -> Backward:
         """With `from_inputs`, what the forward saved is gone."""
@@ -201,20 +207,34 @@ class _Run:
             backward = self.step.backward(which, from_inputs=self._saved is None)
             self._check(backward.needs_sources, backward.needs_outputs)
             assert self._inputs is not None
-            held, totals = self._inputs | (self._saved or {}), self._totals(owed)
+            held, step = self._inputs | (self._saved or {}), self.step
+            if owed:
+                step.note_backward(self._accumulates)
+            other = step.unsummed_backward(which) if owed and self._saved is not None else None
+            leaves = self._leaves(owed, with_new=other is not None)
+            if other and all(at in leaves and Unsummed.takes(leaves[at], x) for at, x in other.unsummed.items()):
+                backward = other
+            if other:
+                facts = {"the call": "a backward", "whether it leaves gradients unsummed": backward is other}
+                require_same(step.job_mesh.job, facts, "Every rank must read, clear and hook gradients alike.")
             if last:
                 self._free(which.starts)
-            return backward(held, tangents, totals)
+            return backward(held, tangents, leaves, step.unsummed)
 
-    def _totals(self, groups: Collection[int]) -> dict[int, GlobalTensor]:
-        found = {}
+    @property
+    def _accumulates(self) -> bool:
+        return any(x.is_leaf and x.grad is not None for x in self._tensors if isinstance(x, GlobalTensor))
+
+    def _leaves(self, groups: Collection[int], with_new: bool) -> dict[int, GlobalTensor]:
+        """The sources whose gradient may skip autograd. Unless `with_new`, only those that have a `grad` already."""
+        found: dict[int, Any] = {}
         for group in groups:
-            sources = self.step.links.groups[group]
-            leaves = [self._tensors[at] for at in sources]
-            if any(x.is_leaf and x.grad is not None for x in leaves) and (node := self.group_nodes[group]()):
-                for at, x, (edge, _) in zip(sources, leaves, node.next_functions, strict=True):
-                    if edge is not None and x.is_leaf and (total := total_of(x, edge)) is not None:
-                        found[at] = total
+            sources = [(at, self._tensors[at]) for at in self.step.links.groups[group]]
+            wanted = [x.is_leaf and (with_new or x.grad is not None) for _, x in sources]
+            if any(wanted) and (node := self.group_nodes[group]()):
+                for (at, x), is_wanted, (edge, _) in zip(sources, wanted, node.next_functions, strict=True):
+                    if is_wanted and edge is not None and is_unwatched(x, edge):
+                        found[at] = x
         return found
 
     def _differentiable(self) -> Twice:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -13,20 +13,21 @@ from torch import Tensor
 from shardplan.comm.job import JobMesh
 from shardplan.eager.global_tensor import GlobalTensor, shard_of, wrap, wrap_later
 from shardplan.eager.meta import dense_meta
-from shardplan.executor.accumulation import add_to
+from shardplan.executor.accumulation import Unsummed, add_to, can_add_to
 from shardplan.executor.replay import Replay, is_replayable
 from shardplan.executor.unread import Unread
 from shardplan.interpreter.kernels import Kernels, in_memory_order
-from shardplan.interpreter.loop import Loop
+from shardplan.interpreter.loop import Kernel, Loop
 from shardplan.layout.rule import TensorSpec
 from shardplan.layout.sbp import Layout
 from shardplan.layout.shards import Shape
 from shardplan.layout.strides import memory_order
-from shardplan.program.instructions import KEYS, Program, Register
+from shardplan.program.instructions import KEYS, Action, Convert, Program, Register
 from shardplan.program.lowering import LoweredStep
 from shardplan.program.passes import finalize
 from shardplan.program.phases import Phases
 from shardplan.program.resizing import Resizing
+from shardplan.program.time_axis import shard_bytes
 
 Held = dict[Register, Any]
 
@@ -66,8 +67,8 @@ class Later(NamedTuple):
     program: Callable[[], Program]
     is_short: bool
     """Whether it needs so few weights that they can be copied."""
-    excess: int
-    """The bytes by which they would pass the memory limit."""
+    room: float
+    """The bytes that the memory limit leaves for them."""
 
 
 class Target(NamedTuple):
@@ -82,6 +83,8 @@ class Target(NamedTuple):
     """Whether a program may run as a CUDA graph."""
     limit: int | None = None
     """The memory limit, if the user gave one."""
+    keeps_microbatches: bool = False
+    """Whether the user gave their number."""
 
 
 class _Phase:
@@ -99,7 +102,8 @@ class _Phase:
         self._fixed = {step.inputs[value] for value in step.graph.parameters.values()} | set(self._constants)
         """The inputs that lie in the same place at each run."""
         self._handed = 0
-        self._kernels: Kernels
+        self._kernel: Callable[[Action], Kernel]
+        self._later_ports: dict[int, Port] = {}
 
     def _port(self, value: int, layout: Layout, **more: Any) -> Port:
         spec = self._graph.values[value]
@@ -117,8 +121,9 @@ class _Phase:
         phase._constants = {register: resizing.constant(x) for register, x in self._constants.items()}
         phase._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
         phase._gives = {at: resized(port) for at, port in self._gives.items()}
+        phase._later_ports = {at: resized(port) for at, port in self._later_ports.items()}
         loop, own = self._loop, [kernels(resizing.action(action)) for action in self.program.actions]
-        phase._run, phase._kernels = partial(loop.run, own), kernels
+        phase._run, phase._kernel = partial(loop.run, own), lambda action: kernels(resizing.action(action))
         if repeats and self._replayed:
             fixed = {at for at, register in enumerate(self.program.inputs) if register in self._fixed}
             phase._takes_sinks = False
@@ -187,11 +192,13 @@ class Forward(_Phase):
         for register, (place, is_shared) in self._kept.items():
             if register in later.inputs:
                 held[register] = results[place].clone() if is_shared else results[place]
-        return Unread(self._job_mesh.job, partial(self._compute, later), held, list(watched.values()), later.excess)
+        ports = (self._later_ports[at] for at in later.positions)
+        excess = sum(shard_bytes(port.spec, port.layout, self._job_mesh.mesh) for port in ports) - later.room
+        return Unread(self._job_mesh.job, partial(self._compute, later), held, list(watched.values()), excess)
 
     def _compute(self, later: Later, held: Held) -> dict[int, Tensor]:
         program = finalize(later.program(), self._job_mesh.mesh, self._device.type)
-        kernels = list(map(self._kernels, program.actions))
+        kernels = list(map(self._kernel, program.actions))
         results = Loop(program, self._returns_memory).run(kernels, [held[register] for register in program.inputs])
         return {
             at: in_memory_order(x.clone() if is_shared else x, self._later_ports[at].order)
@@ -208,8 +215,12 @@ class Backward(_Phase):
         target: Target,
         ends: Mapping[int, int],
         plain: Collection[int],
+        unsummed: Mapping[int, Convert] | None = None,
     ) -> None:
-        """`ends` has the position of each value that may get a gradient. Those that are `plain` get a plain one."""
+        """`ends` has the position of each value that may get a gradient. Those that are `plain` get a plain one.
+
+        `unsummed` has the step that is left to take for some of the program's outputs.
+        """
         super().__init__(step, program, target)
         self._fixed.update(forward.saved)
         for at, register in step.tangents.items():
@@ -217,6 +228,7 @@ class Backward(_Phase):
         shared = _shared(program.outputs, program)
         for (value, layout), is_shared in zip(step.gradient_layouts.items(), shared, strict=True):
             self._gives[ends[value]] = self._port(value, layout, plain=ends[value] in plain, shared=is_shared)
+        self.unsummed = {at: unsummed[place] for place, at in enumerate(self._gives) if unsummed and place in unsummed}
         needed = {forward.owner.get(register, register) for register in program.inputs}
         values = {register.value for register in needed if register.layout}  # In any layout.
         self.needs_sources = [at for at, value in enumerate(forward.sources) if value in values]
@@ -225,25 +237,32 @@ class Backward(_Phase):
         """For inputs that have another register in the forward."""
 
     def __call__(
-        self, held: Held, tangents: dict[int, Tensor], totals: Mapping[int, GlobalTensor]
+        self, held: Held, tangents: dict[int, Tensor], leaves: Mapping[int, GlobalTensor], terms: Unsummed
     ) -> dict[int, Tensor]:
         """Takes the first two over, so that what the caller has let go of is freed after its last use.
 
-        The gradient of a source that is in `totals` may be added to that instead of being returned.
+        The gradient of a source in `leaves` may go straight to its `grad`; if it is unsummed, by way of `terms`.
         """
         held |= self._constants
         for at, (register, port) in self._takes.items():
             held[register] = port.shard(tangents.pop(at))
         arguments = [held[self.renamed.get(register, register)] for register in self.program.inputs]
         held.clear()
-        sinks = {
-            place: partial(add_to, totals[at])
-            for place, (at, port) in enumerate(self._gives.items() if totals and self._takes_sinks else ())
-            if at in totals and totals[at].sbp == port.layout
-        }
-        results = (self._run(arguments, sinks) if sinks else self._run(arguments))[::-1]
+        sinks: dict[int, Callable[[Tensor], None]] = {}
+        for place, (at, port) in enumerate(self._gives.items() if leaves else ()):
+            if at in self.unsummed:
+                sinks[place] = partial(terms.add, leaves[at], self.unsummed[at], port.shared or not self._takes_sinks)
+            elif at in leaves and can_add_to(leaves[at]) and leaves[at].sbp == port.layout:
+                sinks[place] = partial(add_to, total := cast(GlobalTensor, leaves[at].grad), total._local)
+        results = (self._run(arguments, sinks) if sinks and self._takes_sinks else self._run(arguments))[::-1]
         arguments.clear()
-        return {at: port.tensor(x) for at, port in self._gives.items() if (x := results.pop()) is not None}
+        gradients = {}
+        for place, (at, port) in enumerate(self._gives.items()):
+            if (shard := results.pop()) is not None and place in sinks:
+                sinks[place](shard)
+            elif shard is not None:
+                gradients[at] = port.tensor(shard)
+        return gradients
 
 
 def _shared(registers: Iterable[Register], program: Program) -> list[bool]:

@@ -27,7 +27,7 @@ class Unread:
     """Some outputs of one forward, which one program computes."""
 
     def __init__(
-        self, job: Job, compute: Compute, held: dict[Any, Any], watched: Sequence[GlobalTensor], excess: int
+        self, job: Job, compute: Compute, held: dict[Any, Any], watched: Sequence[GlobalTensor], excess: float
     ) -> None:
         """`held` are its inputs, of which the `watched` are no copies. The results pass the limit by `excess` bytes."""
         self._job, self._compute, self._held, self._excess = job, compute, held, excess

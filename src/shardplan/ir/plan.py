@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Final, Literal
 
 from shardplan.checks import Count, Number, described
 from shardplan.layout.machine import MachineSpec
@@ -14,6 +14,8 @@ from shardplan.layout.shards import Shape
 from shardplan.layout.signatures import Choice
 
 Comparison = Mapping[str, tuple[Number, Count]]
+STATE: Final = "optimizer state"
+WEIGHTS: Final = "parameters"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +103,8 @@ class PlanSpec:
     defers_outputs: bool = False
     """Whether outputs beside the loss, such as a cache, are left to be computed when they are read. Logits are so
     whenever they are sliced."""
+    offloaded: tuple[Literal["optimizer state", "parameters"], ...] = ()
+    """What lies in the host's memory, as nothing else fits a GPU's."""
     autocast: str | None = None
     """The dtype under which the forward runs, if the setting gave one."""
     compressed: Mapping[str, tuple[Count, ...]] = field(default_factory=dict)

@@ -31,7 +31,7 @@ _SETTINGS: tuple[str, ...] = (
     "obstacle",
     "memory_limit",
 )
-_SETTINGS += ("recomputed_ops", "microbatches", "slice_bytes", "defers_outputs", "autocast")
+_SETTINGS += ("recomputed_ops", "microbatches", "slice_bytes", "defers_outputs", "offloaded", "autocast")
 _FIGURES = tuple(each.name for each in fields(Forecast) if each.name != "fixed_strategies")
 _TYPES = get_type_hints(PlanSpec, include_extras=True) | get_type_hints(Forecast, include_extras=True)
 _OTHERS = ("mesh", "step_time", "comparison", "parameters", "machine", "choices")

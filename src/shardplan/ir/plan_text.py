@@ -69,6 +69,7 @@ def facts(plan: PlanSpec) -> dict[str, str]:
             or "nothing",
             "regathers": _names(plan.regathered),
             "recomputes": _recomputed(plan),
+            "offloads": " and ".join(plan.offloaded),
             "compresses": "; ".join(
                 f"{_names(name for name, each in plan.compressed.items() if each == axes)} on axis "
                 f"{' and '.join(map(str, axes))}"

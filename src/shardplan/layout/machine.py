@@ -61,6 +61,10 @@ class MachineSpec:
     """How many consecutive ranks share a machine. None means all of them."""
     memory: int | None = None
     """Bytes that a rank has. Text such as "80GB" will do. None means no limit."""
+    host_memory: int | None = None
+    """For a GPU: bytes of the host's memory that a rank may use for weights and optimizer state. None means none."""
+    host_bandwidth: Positive = 20e9
+    """Bytes a second between the two."""
     reserved_memory: int = 0
     """Bytes that a rank needs beside tensors, for code and for libraries' own buffers."""
 
@@ -70,8 +74,9 @@ class MachineSpec:
             own["ranks_per_machine"] = int(self.ranks_per_machine)
         check_fields(self, "Machine's ")
         check_names(self.collectives, [f"{a} {b}" for a in ("local", "remote") for b in COLLECTIVES], "collective")
-        if self.memory is not None:
-            own["memory"] = parse_size(self.memory, "Machine's memory")
+        for name in ("memory", "host_memory"):
+            if own[name] is not None:
+                own[name] = parse_size(own[name], f"Machine's {name}")
         if self.reserved_memory != 0:
             own["reserved_memory"] = parse_size(self.reserved_memory, "Machine's reserved_memory")
 

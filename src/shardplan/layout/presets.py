@@ -6,6 +6,8 @@ from shardplan.checks import check_names
 from shardplan.layout.machine import MachineSpec
 
 _REACHED = 0.7
+_HOST_MEMORY = 128 << 30
+"""For a rank: half its share of a machine that is assumed to have 2 TiB."""
 _RESERVED = 5 << 30
 """For the CUDA context and NCCL's buffers, which took 4.3 GB on 8 H100s in github.com/NVIDIA/nccl/issues/1685."""
 
@@ -25,10 +27,12 @@ class _Card(NamedTuple):
     """Each way."""
     network: float
     """This assumes a network card for each GPU."""
+    pcie: float = 64e9
+    """Each way, for 16 lanes of the fifth generation."""
 
 
 _CARDS = {
-    "a100": _Card("A100 SXM 80 GB", 80e9, 19.5e12, 156e12, 312e12, 2.039e12, 300e9, 200e9 / 8),
+    "a100": _Card("A100 SXM 80 GB", 80e9, 19.5e12, 156e12, 312e12, 2.039e12, 300e9, 200e9 / 8, 32e9),
     "h100": _Card("H100 SXM 80 GB", 80e9, 66.9e12, 494.7e12, 989.4e12, 3.35e12, 450e9, 400e9 / 8),
     "h200": _Card("H200 SXM", 141e9, 66.9e12, 494.7e12, 989.4e12, 4.8e12, 450e9, 400e9 / 8),
     "b200": _Card("HGX B200", 180e9, 80e12, 1100e12, 2250e12, 8e12, 900e9, 400e9 / 8),
@@ -57,5 +61,7 @@ def preset(name: str, tf32: bool = False) -> MachineSpec:
         hidden_share=0.8,
         ranks_per_machine=8,
         memory=int(card.memory),
+        host_memory=_HOST_MEMORY,
+        host_bandwidth=_REACHED * card.pcie,
         reserved_memory=_RESERVED,
     )

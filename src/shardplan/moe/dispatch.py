@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,11 @@ class TokenDispatch:
             assert shard is not None
             table = shard.peers[axis].stack(table)
         counts = table.cpu().numpy()  # By the ranks on each axis that rows have yet to cross, and then by expert.
+        loads: Counter[tuple[int, ...]] = Counter()
+        for expert, count in zip(mine, totals := counts.reshape(-1, experts).sum(0)[mine].tolist(), strict=True):
+            loads[tuple(holders[axis][expert] for axis in axes)] += count
+        self.busiest: tuple[int, int] = max(loads.values(), default=0), max(totals, default=0)
+        """The most rows that one of the ranks that swap rows gets, and one of their experts. They all know both."""
         own = [shard.coordinate[axis] for axis in axes if shard]
         orders, sizes = [], []
         for hop, axis in enumerate(axes):

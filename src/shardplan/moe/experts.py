@@ -7,20 +7,29 @@ none, or one from another signature, computes it again, which keeps every pair o
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardplan.errors import ShardplanError
 from shardplan.kernels.library import define
+from shardplan.layout.rule import LocalSizes
 from shardplan.moe.dispatch import TokenDispatch
-from shardplan.moe.gates import gate_of
+from shardplan.moe.gates import Gate, gate_of
 from shardplan.moe.grouped import blocks
 from shardplan.ops.kernel import Shard
+
+_UNEVENNESS = 0.1
+"""How much more than its share the busiest of two ranks is assumed to get. Only the data could tell."""
+_FEW_ROWS = 64
+PASSES_OF_AN_EXPERT = 6
+"""The backward of one expert holds so many tensors of its inner width."""
 
 
 def experts(
@@ -69,6 +78,27 @@ def _routes(shard: Shard | None, ids: Tensor, up: Tensor) -> TokenDispatch:
     return TokenDispatch(ids, shard.whole("e") if shard else len(up), shard)
 
 
+def expected_rows(local: LocalSizes, tokens: int, experts: int) -> float:
+    """That the busiest rank's experts get."""
+    even = local.t * local.k * (tokens / max(local.r, 1)) * local.e / experts
+    return min(tokens * local.k, even * (1 + _UNEVENNESS * math.sqrt(math.log2(experts / local.e))))
+
+
+def busiest_expert(local: LocalSizes, rows: float) -> float:
+    """The rows that it is expected to get, of a rank's."""
+    return min(rows, 2 * rows / local.e)
+
+
+def _rounds(shard: Shard | None, routes: TokenDispatch) -> int:
+    """Under a memory limit, tokens that crowd onto few experts go in so many rounds, and nothing is kept of them."""
+    if shard is None or not shard.is_limited or not shard.largest.e:
+        return 1
+    local, rows = shard.largest, expected_rows(shard.largest, shard.whole("t"), shard.whole("e"))
+    sizes = 2 * (local.d + local.h), PASSES_OF_AN_EXPERT * local.h
+    got, counted = (np.dot(each, sizes) for each in (routes.busiest, (rows + _FEW_ROWS, busiest_expert(local, rows))))
+    return math.ceil(got / max(counted, 1))
+
+
 def forward(
     shard: Shard | None,
     x: Tensor,
@@ -81,6 +111,26 @@ def forward(
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
     routes, gate = _routes(shard, ids, up), gate_of(activation, down.shape[2])
+    if (rounds := _rounds(shard, routes)) > 1:
+        result = torch.empty_like(x)
+        for part in (slice(first, None, rounds) for first in range(rounds)):
+            own = _routes(shard, ids[part], up)
+            result[part] = _forward(shard, own, gate, x[part], weights[part], up, down, bias, False)[0]
+        return result, x.new_zeros((), dtype=torch.uint8)
+    return _forward(shard, routes, gate, x, weights, up, down, bias, keep)
+
+
+def _forward(
+    shard: Shard | None,
+    routes: TokenDispatch,
+    gate: Gate,
+    x: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    bias: Tensor | None,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
     rows, scales, kept = routes.dispatch(x), routes.dispatch_each(weights), []
     out = torch.empty_like(rows) if keep and routes.travels else rows
     for block in blocks(routes.counts, up, down):
@@ -109,9 +159,40 @@ def backward(
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     kept = _tickets.get(ticket.untyped_storage())
-    if kept is None or kept.choices != (shard and shard.signature_key):
-        kept = _Kept(None, routes := _routes(shard, ids, up), None, routes.dispatch_each(weights), [])
-    routes, gate = kept.routes, gate_of(activation, down.shape[2])
+    if kept and kept.choices != (shard and shard.signature_key):
+        kept = None
+    routes, gate = kept.routes if kept else _routes(shard, ids, up), gate_of(activation, down.shape[2])
+    if kept or (rounds := _rounds(shard, routes)) <= 1:
+        return _backward(kept or _afresh(routes, weights), gate, grad, x, up, down, bias, output_mask)
+    operands = x, weights, up, down, bias
+    totals = [
+        torch.zeros_like(y) if on and y is not None else None for y, on in zip(operands, output_mask, strict=True)
+    ]
+    for part in (slice(first, None, rounds) for first in range(rounds)):
+        own = _afresh(_routes(shard, ids[part], up), weights[part])
+        terms = _backward(own, gate, grad[part], x[part], up, down, bias, output_mask)
+        for total, term, place in zip(totals, terms, [part] * 2 + [slice(None)] * 3, strict=True):
+            if total is not None and term is not None:
+                total[place] += term
+        del terms
+    return tuple(totals)
+
+
+def _afresh(routes: TokenDispatch, weights: Tensor) -> _Kept:
+    return _Kept(None, routes, None, routes.dispatch_each(weights), [])
+
+
+def _backward(
+    kept: _Kept,
+    gate: Gate,
+    grad: Tensor,
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    bias: Tensor | None,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    routes = kept.routes
     rows = routes.dispatch(x) if kept.rows is None else kept.rows
     grads, scale_grads = routes.dispatch(grad), torch.empty_like(kept.scales)
     up_grad, down_grad = (

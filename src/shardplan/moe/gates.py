@@ -76,11 +76,14 @@ class Clamped(NamedTuple):
         return gate * u, backward
 
 
+Gate = Plain | Clamped
+
+
 def is_interleaved(activation: str) -> bool:
     return activation.startswith(_CLAMPED)
 
 
-def gate_of(activation: str, width: int) -> Plain | Clamped:
+def gate_of(activation: str, width: int) -> Gate:
     if is_interleaved(activation):
         return Clamped(*map(float, activation.split()[1:]))
     return Plain(*ACTIVATIONS[activation], width)

@@ -8,7 +8,6 @@ r   tokens and experts are both split, and rows travel by all-to-all
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,13 +15,19 @@ from typing import Any
 import torch
 
 from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
-from shardplan.moe.experts import EXPERTS, EXPERTS_BACKWARD, backward, forward
+from shardplan.moe.experts import (
+    EXPERTS,
+    EXPERTS_BACKWARD,
+    PASSES_OF_AN_EXPERT,
+    backward,
+    busiest_expert,
+    expected_rows,
+    forward,
+)
 from shardplan.moe.gates import Clamped, is_interleaved
 from shardplan.ops.registry import rule
 from shardplan.ops.samples import integers, sample
 
-_UNEVENNESS = 0.1
-"""How much more than its share the busiest of two ranks is assumed to get. Only the data could tell."""
 _MOVING_AN_ENTRY = 60
 """Gathering an entry of a row and summing it back takes as long as so many of a matmul's operations."""
 
@@ -42,13 +47,13 @@ def _rule(
     halves = up.shape[1] // max(width, 1)
     hidden = f"(h {halves})" if is_interleaved(activation) else f"({halves} h)"
 
-    def rows(local: LocalSizes) -> float:
-        """That the busiest rank's experts get."""
-        even = local.t * local.k * (tokens / max(local.r, 1)) * local.e / experts
-        return min(tokens * local.k, even * (1 + _UNEVENNESS * math.sqrt(math.log2(experts / local.e))))
-
     def entries(count: Callable[[LocalSizes], float]) -> Callable[[LocalSizes], float]:
-        return lambda local: rows(local) * count(local)
+        return lambda local: expected_rows(local, tokens, experts) * count(local)
+
+    def scratch(local: LocalSizes) -> float:
+        rows = expected_rows(local, tokens, experts)
+        inner = PASSES_OF_AN_EXPERT * passes / 2 * local.h * busiest_expert(local, rows)
+        return rows * local.d * (passes + 2 * (local.r < tokens)) + inner
 
     return Rule(
         side.format(f"t d, t k, t k, e {hidden} d, e d h, e {hidden}", hidden=hidden),
@@ -58,7 +63,7 @@ def _rule(
         kind="matmul",
         work=entries(lambda local: passes * local.d * (2 * (halves + 1) * local.h + _MOVING_AN_ENTRY)),
         exchange=lambda local: 2 * local.t * local.k * local.d,
-        scratch=entries(lambda local: local.d * (passes + 2 * (local.r < tokens)) + passes * 3 * local.h / local.e),
+        scratch=scratch,
         keeps=entries(lambda local: halves * local.h + local.d * (local.r < tokens)) if keep else None,
         local=run,
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardplan._torch import schema
 from shardplan.ir.graph import Call, specs_in
 from shardplan.layout.mesh import Coordinate, Mesh
-from shardplan.layout.rule import TensorSpec
+from shardplan.layout.rule import LocalSizes, TensorSpec
 from shardplan.layout.sbp import S
 from shardplan.layout.shards import Range, grid_of, local_shape
 from shardplan.layout.signatures import BoundRule, Signature, Split
@@ -34,6 +34,9 @@ class Peers(Protocol):
 
 class Shard:
     """One rank's part of one call, as a rule's local form sees it."""
+
+    is_limited = False
+    """Whether the user has given a memory limit, so that it must not keep more than its rule says."""
 
     def __init__(
         self, bound: BoundRule, signature: Signature, mesh: Mesh, coordinate: Coordinate, peers: Mapping[int, Peers]
@@ -69,6 +72,11 @@ class Shard:
         for size, held in zip(grid.cells, grid.ranges(layout, self._mesh, coordinate), strict=True):
             start, length = start * size + held.start, length * held.size
         return Range(start, length)
+
+    @cached_property
+    def largest(self) -> LocalSizes:
+        """As `sizes`, on the rank that has the most, which all ranks can go by."""
+        return self._bound.local_sizes(self._signature, self._mesh)
 
     @property
     def geometry(self) -> tuple[Any, ...]:
@@ -147,7 +155,7 @@ def kernel(
     """A function from the operands' shards to the op's results on this rank."""
     if shard.has_nothing_to_do():
         return lambda *_: zero_results(call.outputs, shard, device)
-    if runs_the_op(bound, signature):
+    if runs_the_op(bound, signature) and not (shard.is_limited and bound.rule.paired):  # Experts heed a limit.
         return with_arguments(implementation(call.op), call)
     local = bound.rule.local
     assert local is not None

@@ -15,7 +15,7 @@ from shardplan.host.gc_pause import gc_paused
 from shardplan.ir.graph import Graph
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import Layout
-from shardplan.planner.forecast import draft_of
+from shardplan.planner.forecast import Draft, draft_of
 from shardplan.planner.memory import resting_bytes
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.savings import CLOSE, fitted
@@ -35,6 +35,9 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
     sites, limit = sites_of(graph), memory_limit or math.inf
     search = Search(graph, sites, pricing, pinned)
     tried: dict[object, PlanSpec] = {}
+    drafts: dict[int, Draft] = {}
+    """By the memory that they came to."""
+    keeps_microbatches = pricing.config.microbatches is not None
     fit: dict[tuple[int, int], PlanSpec] = {}
     """By the peak and the resting bytes that they had before they were made to fit."""
     least_time = math.inf  # Of the plan without a limit.
@@ -49,7 +52,8 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
             sizes = forecast.peak_memory, resting_bytes(draft.step, draft.plan)
             alike = (plan for (peak, resting), plan in fit.items() if min(sizes[0] / peak, sizes[1] / resting) > _ALIKE)
             if forecast.peak_memory <= limit or (found := next(alike, None)) is None:
-                found = fitted(draft, limit, keeps_microbatches=pricing.config.microbatches is not None)
+                found = fitted(draft, limit, keeps_microbatches)
+            drafts[found.forecast.peak_memory] = draft
             tried[key] = dataclasses.replace(found, memory_limit=memory_limit)
             if found.forecast.peak_memory <= limit and all(sizes):
                 fit.setdefault(sizes, found)
@@ -82,7 +86,12 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
         plans[min(plans, key=rank)].forecast.peak_memory > limit
     ):  # The peak may be one of weights and gradients under way.
         plans[math.inf] = at(_PRICES[-1] * unit, price_transients=True)
-    return plans[min(plans, key=rank)]
+    best = plans[min(plans, key=rank)]
+    for draft in drafts[min(drafts)].offloading() if best.forecast.peak_memory > limit else ():
+        if best.forecast.peak_memory > limit:
+            found = dataclasses.replace(fitted(draft, limit, keeps_microbatches), memory_limit=memory_limit)
+            best = min(best, found, key=lambda each: each.forecast.peak_memory)
+    return best
 
 
 def _saves(plan: PlanSpec, pricing: Pricing) -> bool:

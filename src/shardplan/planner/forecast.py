@@ -7,13 +7,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from shardplan.ir.config import Config
 from shardplan.ir.graph import Graph, GraphSharding
-from shardplan.ir.plan import Forecast, PlanSpec
+from shardplan.ir.plan import STATE, WEIGHTS, Forecast, PlanSpec
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import B, Layout, S, replicated
@@ -24,12 +24,13 @@ from shardplan.planner.pricing import Pricing, compressed_axes
 from shardplan.planner.search import Answer
 from shardplan.planner.sites import Role, Site
 from shardplan.planner.summary import summary
-from shardplan.program.instructions import Collect, Compute, Convert, Instruction, Sliced, Start
+from shardplan.program.instructions import Collect, Compute, Convert, Instruction, Sliced, Start, Upload
 from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.passes import finalize
 from shardplan.program.regions import MICROBATCH
 from shardplan.program.slicing import phases_of, rows_of
 from shardplan.program.time_axis import ports, shard_bytes, with_meshes
+from shardplan.program.uploads import with_uploads
 
 
 class Cost(NamedTuple):
@@ -94,6 +95,23 @@ class Draft:
         self._op_seconds: dict[object, tuple[float, float]] = {}
         self._forecasts: dict[object, Forecast] = {}
 
+    def offloading(self) -> Iterator[Draft]:
+        """With Adam's state in the host's memory, and then with the weights too, as far as it has room for them."""
+        machine, parts = self.plan.machine, self.finish(self.plan).forecast.peak_parts
+        if machine.device != "cuda" or not machine.host_memory or self.plan.compressed:
+            return
+        kinds = STATE, WEIGHTS
+        names: list[Any] = [
+            name for name in kinds if name in parts and (name != STATE or "adam" in self.plan.optimizer)
+        ]
+        for offloaded in (tuple(names[:count]) for count in range(1, len(names) + 1)):
+            if (size := sum(parts[name] for name in offloaded)) <= machine.host_memory:
+                seconds = self.plan.forecast.optimizer_time + 2 * size / machine.host_bandwidth
+                forecast = dataclasses.replace(self.plan.forecast, optimizer_time=seconds)
+                plan = dataclasses.replace(self.plan, offloaded=offloaded, forecast=forecast)
+                step = with_uploads(self.step) if WEIGHTS in offloaded else self.step
+                yield Draft(plan, step, list(self._sites.values()), self._pricing, self.deferrable)
+
     @cached_property
     def most_microbatches(self) -> int:
         rows = rows_of(self.step, self.plan)
@@ -114,6 +132,9 @@ class Draft:
                 exchange = self._pricing.exchange(site, self.step.sharding.signatures[site.index], turns)
                 self._op_seconds[key] = turns * self._pricing.on(mesh).compute(site, action.signature), exchange
             yield Cost(module, *self._op_seconds[key])
+        elif isinstance(action, Upload):
+            seconds = shard_bytes(action.spec, action.layout, mesh) / self._pricing.machine.host_bandwidth
+            yield Cost(module, 0.0, turns * seconds)
         elif isinstance(action, Compute | Convert | Collect):  # It copies, adds or scales one tensor.
             operands, results = ports(action.convert if isinstance(action, Collect) else action)
             size = shard_bytes(*(operands if isinstance(action, Collect) else results)[0], mesh)

@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from shardplan.comm.transfer import HALF
-from shardplan.ir.optimizer_costs import OPTIMIZERS
-from shardplan.ir.plan import PlanSpec
+from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES, OPTIMIZERS
+from shardplan.ir.plan import STATE, WEIGHTS, PlanSpec
 from shardplan.kernels.bags import BAGS, BAGS_BACKWARD
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import P
@@ -18,6 +18,7 @@ from shardplan.layout.shards import local_shape
 from shardplan.ops.registry import bind
 from shardplan.program.instructions import (
     SUMMED,
+    UPLOADED,
     Collect,
     Compute,
     Convert,
@@ -27,6 +28,7 @@ from shardplan.program.instructions import (
     Register,
     Sliced,
     Start,
+    Upload,
     Wait,
 )
 from shardplan.program.liveness import lifetimes
@@ -34,13 +36,15 @@ from shardplan.program.lowering import LoweredStep
 from shardplan.program.phases import Phases
 from shardplan.program.schedule import staging_bytes
 from shardplan.program.slicing import output_program
-from shardplan.program.time_axis import ports, shard_bytes
+from shardplan.program.time_axis import ports, shard_bytes, with_meshes
 
 _POINTS = 120
 _LOSS_COPIES = 2
 """A loss that the script computes is taken to need so many tensors like the output, as cross-entropy does."""
 _HOST_BYTES_AN_OP = 16 << 10
 """What tracing, planning and lowering leave in resident memory; see benchmarks/predictions.py."""
+_HOST_BYTES_A_KERNEL = 6 << 10
+"""What each distinct action of a loop adds to that in each turn."""
 _LLVM_BYTES = 80 << 20
 """What compiling a tuned CPU kernel adds to that. Products are compiled before the first step, and don't count."""
 _GAPS_ON_GPU = 0.16
@@ -68,7 +72,7 @@ def sizer(step: LoweredStep) -> Callable[[Register], int]:
     kept = {each.outputs[-1]: _hidden_bytes(each, step.mesh)[1] for each in step.instructions}
 
     def size(register: Register) -> int:
-        if register.role not in ("", SUMMED):
+        if register.role not in ("", SUMMED, UPLOADED):
             return 0
         spec = step.graph.values[register.value]
         entries = math.prod(local_shape(spec.shape, register.layout, step.mesh))
@@ -93,7 +97,7 @@ def _made_bytes(program: Program, mesh: Mesh) -> dict[Register, int]:
             sizes[each.outputs[0]] = sum(started[each.outputs[0]])
         elif isinstance(action, Wait):
             sizes.update(zip(each.outputs, started[each.inputs[0]], strict=True))
-        elif isinstance(action, Compute | Convert):
+        elif isinstance(action, Compute | Convert | Upload):
             sizes.update(zip(each.outputs, _result_bytes(action, mesh), strict=False))
         elif isinstance(action, Sliced):
             totals = _totals(action, mesh)
@@ -102,7 +106,7 @@ def _made_bytes(program: Program, mesh: Mesh) -> dict[Register, int]:
 
 
 @lru_cache(maxsize=1 << 14)
-def _result_bytes(action: Compute | Convert, mesh: Mesh) -> tuple[int, ...]:
+def _result_bytes(action: Compute | Convert | Upload, mesh: Mesh) -> tuple[int, ...]:
     sizes = [shard_bytes(*each, mesh) for each in ports(action)[1]]
     if isinstance(action, Compute) and sizes:
         sizes[-1] += bind(action.call).hidden_bytes(action.signature, mesh)[1]
@@ -154,8 +158,8 @@ def _fixed_parts(step: LoweredStep, plan: PlanSpec) -> tuple[dict[str, int], lis
     trained = [each for value, each in parameters.items() if value in graph.gradients]
     residuals = sum(parameters[value] for name, value in graph.parameters.items() if name in plan.compressed)
     states = OPTIMIZERS[plan.optimizer].states * sum(trained) + residuals
-    own = {"optimizer state": states, "parameters": sum(parameters.values())}
-    return {name: max(each, planned.get(name, 0)) for name, each in own.items()}, trained
+    own = {STATE: states, WEIGHTS: sum(parameters.values())}
+    return {name: max(each, planned.get(name, 0)) for name, each in own.items() if name not in plan.offloaded}, trained
 
 
 def resting_bytes(step: LoweredStep, plan: PlanSpec) -> int:
@@ -194,6 +198,8 @@ def forecast_memory(
         if plan.machine.device == "cpu"
         else sum(trained) * bool(cost.temporaries)
     )
+    if STATE in plan.offloaded and all(graph.values[v].dtype.itemsize in FUSED_ITEMSIZES for v in graph.gradients):
+        temporaries = 0
     curves = {
         "forward": _curve(_spans(forward, step.mesh, device), len(forward.instructions), earlier),
         "backward": _curve(spans, end, earlier),
@@ -214,6 +220,8 @@ def forecast_memory(
         tuned = bool(plan.compressed) or any(
             op.namespace == "shardplan" and op not in (BAGS, BAGS_BACKWARD) for op in ops
         )
+        turns = sum(on.size // step.mesh.size for each in (forward, backward) for on in _kernel_meshes(each, step.mesh))
+        reserved += _HOST_BYTES_A_KERNEL * turns
         reserved += _HOST_BYTES_AN_OP * len(graph.nodes) + _LLVM_BYTES * tuned
     if plan.machine.device == "cuda":
         parts["gaps between the allocator's blocks"] = int(_GAPS_ON_GPU * sum(parts.values()))
@@ -221,6 +229,10 @@ def forecast_memory(
     parts["the process itself"] = min(reserved, sum(parts.values()) // 3)
     base = sum(parts.values()) - most
     return Memory(base + most, at, _largest_first(parts), {name: _thinned(x, base) for name, x in curves.items()})
+
+
+def _kernel_meshes(program: Program, mesh: Mesh) -> list[Mesh]:
+    return [on for _, on in {(each.action, on) for each, on in with_meshes(program, mesh) if on is not mesh}]
 
 
 def _moment(phase: str, instructions: Sequence[Instruction]) -> str:

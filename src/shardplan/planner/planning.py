@@ -54,9 +54,9 @@ def best_plan(
     """The fastest plan that fits, on any of `meshes`."""
     limit = config.memory_limit or machine.memory
 
-    def rank(plan: PlanSpec) -> tuple[int, float]:
+    def rank(plan: PlanSpec) -> tuple[int, int, float]:
         excess = max(plan.forecast.peak_memory - limit, 0) if limit else 0
-        return excess, plan.forecast.step_time / _GAIN_FOR_AN_AXIS**plan.mesh.ndim
+        return excess, len(plan.offloaded), plan.forecast.step_time / _GAIN_FOR_AN_AXIS**plan.mesh.ndim
 
     best = min((_fastest(graph, mesh, machine, config, pins_on(mesh)) for mesh in meshes), key=rank)
     if (config.microbatches or 1) > 1:

@@ -85,7 +85,7 @@ class _Fitting:
 
     def _deferring(self, plan: PlanSpec) -> PlanSpec:
         """An output that needs the whole forward again can't be read after a step, so this comes last."""
-        if self._fits(plan) or plan.defers_outputs or not plan.is_sliced or not self._draft.deferrable:
+        if self._fits(plan) or plan.defers_outputs or plan.microbatches == 1 or not self._draft.deferrable:
             return plan
         other = self._draft.finish(replace(plan, defers_outputs=True))
         return other if other.forecast.peak_memory < plan.forecast.peak_memory else plan

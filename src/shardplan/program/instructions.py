@@ -39,6 +39,8 @@ class Register(NamedTuple):
 
 SUMMED = "summed"
 """The role of a shard that is made from a value's sum, and not from the terms that it was computed as."""
+UPLOADED = "uploaded"
+"""The role of a device's copy of a weight that lies in the host's memory."""
 KEYS = Register(0, role="keys")
 """Holds the step's keys in the random stream."""
 
@@ -115,6 +117,17 @@ class Prepare:
 
 
 @dataclass(frozen=True, slots=True)
+class Upload:
+    """Copy a shard from the host's memory into the device's."""
+
+    spec: TensorSpec
+    layout: Layout
+
+    def __str__(self) -> str:
+        return "upload"
+
+
+@dataclass(frozen=True, slots=True)
 class InPlace:
     """Do `action` in the memory of its first input, which is donated to it."""
 
@@ -162,7 +175,7 @@ class Collect:
         return "collect"
 
 
-Action = Compute | Convert | Start | Wait | Free | Prepare | InPlace | Fused | Sliced | Collect
+Action = Compute | Convert | Start | Wait | Free | Prepare | Upload | InPlace | Fused | Sliced | Collect
 
 
 class Origin(NamedTuple):
@@ -174,6 +187,8 @@ class Origin(NamedTuple):
     """As in `Node`."""
     node: int | None = None
     """The index of the node that it computes."""
+    scales: bool = False
+    """Whether it multiplies a finished gradient by the loss's."""
 
 
 _NOWHERE = Origin()

@@ -7,6 +7,7 @@ that lay alike still do, and if each conversion is still one step of the same ki
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, cast
@@ -16,12 +17,23 @@ from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import route
 from shardplan.layout.rule import TensorSpec
-from shardplan.layout.sbp import Layout, S
+from shardplan.layout.sbp import B, Layout, S
 from shardplan.layout.shards import Shape, normalized, refine
 from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
 from shardplan.ops.pins import pinned_signature
 from shardplan.ops.registry import bind
-from shardplan.program.instructions import Action, Compute, Convert, Fused, InPlace, Start
+from shardplan.program.instructions import (
+    Action,
+    Collect,
+    Compute,
+    Convert,
+    Fused,
+    InPlace,
+    Instruction,
+    Program,
+    Sliced,
+    Start,
+)
 
 
 class CantResize(Exception):
@@ -40,10 +52,13 @@ class Resizing:
         self._layouts: dict[tuple[TensorSpec, Layout], Layout] = {}
         self._signatures: dict[tuple[Call, Signature], Signature] = {}
         self._converts: dict[Convert, Convert] = {}
+        self._turns: dict[int, Resizing] = {}
+        """For the bodies of loops, by their turns."""
 
     def copy(self) -> Resizing:
         other = copy.copy(self)
         vars(other).update({name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)})
+        other._turns = {count: each.copy() for count, each in self._turns.items()}
         return other
 
     def add_graphs(self, old: Graph, new: Graph) -> None:
@@ -74,11 +89,27 @@ class Resizing:
             if len(left) == len(waiting):
                 self._place(*left.pop(0), patient=False)
             waiting = left
+        loops = [each for each in simple if isinstance(each, Sliced)]
+        for count in dict.fromkeys(loop.count for loop in loops):
+            self._add_turns(count, [action for loop in loops if loop.count == count for action in loop.body.actions])
         for spec, old, new in inputs:
             self._layouts.setdefault(self._key(spec, old), normalized(self.spec(spec).shape, new, self._mesh))
-        for each in simple:
-            if isinstance(each, Convert) and each not in self._converts:
+        converts = [each for each in simple if isinstance(each, Convert) and each not in self._converts]
+        while converts:  # In a chain of them, one shows the next how its tensor lies.
+            for each in [each for each in converts if any(self._known_ends(each))] or converts:
                 self._converts[each] = self._convert(each)
+            converts = [each for each in converts if each not in self._converts]
+
+    def _add_turns(self, count: int, actions: Iterable[Action]) -> None:
+        """What the turns take and give whole must lie as it does outside."""
+        inner = self._turns.setdefault(count, Resizing(self._mesh.with_axis(count), self._machine))
+        inner._calls, inner._specs = self._calls, self._specs
+        inner.add_actions(actions)
+        for (spec, old), new in inner._layouts.items():
+            if (old[-1] is B) != (new[-1] is B):
+                raise CantResize
+            if old[-1] is B:
+                _put(self._layouts, self._key(spec, old[:-1]), normalized(self.spec(spec).shape, new[:-1], self._mesh))
 
     def growth(self) -> float:
         """The largest factor by which a tensor's entries grow."""
@@ -114,6 +145,12 @@ class Resizing:
                 return Start(tuple(self._converts[each] for each in converts))
             case InPlace(action, through_view):
                 return InPlace(cast(Compute | Start, self.action(action)), through_view)
+            case Collect(convert):
+                return Collect(self._converts[convert])
+            case Sliced(count, body):
+                new = {action: self._turns[count].action(action) for action in body.actions}
+                instructions = (Instruction(new[x.action], x.inputs, x.outputs, x.origin) for x in body.instructions)
+                return dataclasses.replace(old, body=Program(tuple(instructions), body.outputs))
             case Fused(steps, gives):
                 return Fused(tuple((self.action(action), *rest) for action, *rest in steps), gives)  # type: ignore[misc]
         return old
@@ -122,7 +159,9 @@ class Resizing:
         return spec, normalized(spec.shape, layout, self._mesh)
 
     def _place(self, call: Call, old: Signature, patient: bool) -> bool:
-        new_call = self._calls[call]
+        if call not in self._calls and any(self.spec(spec) != spec for spec in bind(call).tensors):
+            raise CantResize
+        new_call = self._calls.setdefault(call, call)  # One that a pass has added.
         keys, is_view = _ends(call, old, self._mesh)
         new: Signature | None = old if new_call == call else pinned_signature(new_call)
         if new is None:
@@ -133,6 +172,8 @@ class Resizing:
                 if patient and any(found is None and _has_blocks(choice) for found, choice in pairs):
                     return False
                 chosen = tuple(found or choice for found, choice in pairs)
+            if not all(map(bound.allows, chosen)):  # Where a split is even, the size of its blocks does not matter.
+                chosen = tuple(each._replace(inner=1) if isinstance(each, Split) else each for each in chosen)
             new = bound.signature(chosen, self._mesh) if all(map(bound.allows, chosen)) else None
             if new is None or (bound.rule.kind == "view") != is_view:
                 raise CantResize
@@ -142,8 +183,16 @@ class Resizing:
         self._signatures[call, old] = new
         return True
 
+    def _known_ends(self, old: Convert) -> list[Layout | None]:
+        return [self._layouts.get(self._key(old.spec, layout)) for layout in (old.step.source, old.step.target)]
+
     def _convert(self, old: Convert) -> Convert:
         spec, ends = self.spec(old.spec), (old.step.source, old.step.target)
+        known, axis = self._known_ends(old), old.step.axis
+        if known.count(None) == 1 and not isinstance(sbp := ends[known.index(None)][axis], S):
+            other = next(filter(None, known))  # No op shows this end, which differs from the other on one axis.
+            whole = normalized(spec.shape, (*other[:axis], sbp, *other[axis + 1 :]), self._mesh)
+            self._layouts[self._key(old.spec, ends[known.index(None)])] = whole
         source, target = (self.layout(old.spec, layout) for layout in ends)
         if spec == old.spec and (source, target) == ends:
             return old
@@ -190,6 +239,8 @@ def _simple_actions(actions: Iterable[Action]) -> Iterator[Action]:
         match action:
             case Start(converts):
                 yield from converts
+            case Collect(convert):
+                yield convert
             case InPlace(inner, _):
                 yield from _simple_actions([inner])
             case Fused(steps, _):

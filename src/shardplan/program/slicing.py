@@ -208,7 +208,9 @@ class _Slicing:
             signature = Signature((None,) * axes, (layout, replicated(axes)), (layout,))
             action = Compute(Call(aten.mul.Tensor, (spec, scalar), {}, (spec,)), signature)
             self.gradients[at] = scaled = register._replace(copy=next(self._copies))
-            scales.setdefault(register, []).append(Instruction(action, (register, tangent), (scaled,), Origin()))
+            scales.setdefault(register, []).append(
+                Instruction(action, (register, tangent), (scaled,), Origin(scales=True))
+            )
         instructions = []
         for each in looped.instructions:
             instructions += [each, *(scale for register in each.outputs for scale in scales.pop(register, ()))]

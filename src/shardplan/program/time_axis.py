@@ -20,7 +20,7 @@ from shardplan.layout.shards import Shape, canonical, grid_of, local_shape, refi
 from shardplan.layout.signatures import Choice, Split
 from shardplan.ops.calls import BY_POSITION
 from shardplan.ops.registry import bind
-from shardplan.program.instructions import Action, Collect, Compute, Convert, Instruction, Program, Sliced
+from shardplan.program.instructions import Action, Collect, Compute, Convert, Instruction, Program, Sliced, Upload
 
 
 class Cut(NamedTuple):
@@ -121,7 +121,7 @@ def uncut(action: Action, mesh: Mesh) -> Cut | None:
         return _cut_of(action, (*action.signature.choices, None)) if repeats else None
     if isinstance(action, Convert):
         return Cut((B,), (B,), ends=((*action.step.source, B), (*action.step.target, B)))
-    return None
+    return Cut((B,), (B,)) if isinstance(action, Upload) else None
 
 
 def _follows_its_rule(action: Compute, mesh: Mesh) -> bool:
@@ -136,6 +136,8 @@ def in_turns(action: Action, cut: Cut, mesh: Mesh) -> Action:
         signature = bind(action.call).signature(cut.choices, mesh)
         assert signature is not None
         return dataclasses.replace(action, signature=signature)
+    if isinstance(action, Upload):
+        return Upload(action.spec, (*action.layout, B))
     assert isinstance(action, Convert)
     old, share = action.step, 1 / mesh.shape[-1] if isinstance(cut.takes[0], S) else 1
     (source, target), time = cut.ends, old.latency + (old.time - old.latency) * share
@@ -147,6 +149,8 @@ def ports(action: Action) -> tuple[list[tuple[TensorSpec, Layout]], list[tuple[T
     """The operands and the results of an op or a conversion."""
     if isinstance(action, Convert):
         return [(action.spec, action.step.source)], [(action.spec, action.step.target)]
+    if isinstance(action, Upload):
+        return [(action.spec, action.layout)], [(action.spec, action.layout)]
     assert isinstance(action, Compute)
     bound, (_, inputs, outputs) = bind(action.call), action.signature
     return list(zip(bound.inputs, inputs, strict=True)), list(zip(bound.outputs, outputs, strict=True))
