@@ -123,10 +123,10 @@ def failing_at(line):
     def fail(*_, **__):
         raise MemoryError("no room")
 
-    def failing(loop, kernels, inputs):
+    def failing(loop, kernels, *more):
         kernels = list(kernels)
         kernels[loop._lines[int(line * (len(loop._lines) - 1))].kernel] = fail
-        return run(loop, kernels, inputs)
+        return run(loop, kernels, *more)
 
     return mock.patch.object(Loop, "run", failing if rank() == 1 else run)
 

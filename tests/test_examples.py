@@ -55,7 +55,7 @@ def test_the_image_example_learns_the_digits():
 def test_the_moe_example_learns_and_shows_the_load():
     output = torchrun("examples/train_moe.py", "--steps=15", "--experts=5", "--batch-size=2").stdout
     first, last = map(float, re.findall(r": loss ([\d.]+)", output))
-    assert last < first - 1 and sum(map(int, re.findall(r"(\d+) tokens", output))) == 2 * 2 * 2 * 64
+    assert last < first - 1 and sum(map(int, re.findall(r"(\d+) tokens, \d+ dropped", output))) == 2 * 2 * 2 * 64
 
 
 def run_page(path, folder):

@@ -131,13 +131,13 @@ def test_a_decoders_step(run, size, mesh, strategy):
 
 
 def test_under_a_limit_weights_are_gathered_again_ahead_of_their_use(run):
-    by_rank, (plan, _) = zip(*run(2, train_decoder, "zero", None, "22GiB"), strict=True)
+    by_rank, (plan, _) = zip(*run(2, train_decoder, "zero", None, "15GiB"), strict=True)
     assert plan.regathered
     assert_native_and_overlapped(by_rank, "zero")
 
 
 def test_a_step_in_microbatches_with_its_head_in_slices(run):
-    by_rank, (plan, _) = zip(*run(2, train_decoder, "zero", None, "11GiB", None), strict=True)
+    by_rank, (plan, _) = zip(*run(2, train_decoder, "zero", None, "12GiB", 2), strict=True)
     assert plan.microbatches > 1 and "lm_head" in plan.slices and plan.regathered
     assert_native_and_overlapped(by_rank, "zero")
 
@@ -146,7 +146,7 @@ def train_from_host_memory(limit):
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16)))
     x = torch.empty(8, 4096, device="cuda")
-    model = parallelized(model, x, device="cuda", memory_limit=limit, strategy="zero")
+    model = parallelized(model, x, device=x.device, memory_limit=limit, strategy="zero")
     optimizer = torch.optim.AdamW(model.parameters())
     gc.collect()
     torch.cuda.empty_cache()

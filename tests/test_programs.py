@@ -82,3 +82,10 @@ def test_a_program_repeats_itself_and_a_slightly_wrong_gradient_is_noticed():
         assert program(each.seed) == each
         assert first_difference(plain_notes(each), want) is None
         assert first_difference(plain_notes(dataclasses.replace(each, source=wrong)), want) is not None
+
+
+@pytest.mark.parametrize("seed", [3338, 4290])
+def test_rare_programs(ranks, seed):
+    """A hook on a weight inside two reentrant checkpoints; a write to a view of which one rank holds nothing."""
+    each = program(seed)
+    assert problem_with(each, ranks(each.ranks)) is None

@@ -66,7 +66,7 @@ def limit_memory():
     limit = int(0.9 * free.peak_memory)
     parallel, plain = pair(Routed(64, 16), batch, machine=sp.Machine(), strategy="data", memory_limit=limit)
     assert 0 < sp.plan_of(parallel).peak_memory <= limit
-    assert sp.plan_of(parallel).recomputed
+    assert sp.plan_of(parallel).step_time > free.step_time
     assert_same_step(parallel, plain, batch)
 
 

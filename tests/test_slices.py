@@ -285,3 +285,30 @@ def accumulate(settings):
 @pytest.mark.parametrize("settings", [{"strategy": "zero"}, {"strategy": "data", "microbatches": 2}])
 def test_a_scripts_own_accumulation(ranks, settings):
     ranks(2).run(accumulate, settings)
+
+
+class Shifted(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 5)
+        self.register_buffer("shift", torch.ones(5))
+
+    def forward(self, x):
+        return (super().forward(x) + self.shift).tanh()
+
+
+def change_data():
+    x = torch.randn(8, 5)
+    parallel, plain = pair(Shifted(), x, strategy="data", microbatches=2)
+    for each in (parallel, plain):
+        loss = each(x).sum()
+        each.shift.data.mul_(3)
+        loss.backward()
+    assert_same_gradients(parallel, plain)
+    loss = parallel(x).sum()
+    parallel.bias.data.mul_(3)
+    with pytest.raises(sp.ShardplanError, match="again from parameter bias, whose data has been changed"):
+        loss.backward()
+
+
+def test_a_slice_is_never_run_again_on_changed_data(ranks):
+    ranks(2).run(change_data)

@@ -70,8 +70,9 @@ class ParallelRun(PlainRun):
     def parallelize(self, model, example):
         inputs = "local" if self.program.feeding == "local" else "global"
         settings = {"strategy": self.program.strategy, "inputs": inputs, "machine": SLOW_CORES}
+        count = 1 + self.program.seed % 3 * (".data.mul_" not in self.program.source)  # That rules out recomputing.
         try:
-            sp.parallelize(model, example, microbatches=(None, 2, 3)[self.program.seed % 3], **settings)
+            sp.parallelize(model, example, microbatches=count, **settings)
         except sp.ShardplanError as error:
             if "needs all rows at once" not in str(error):
                 raise

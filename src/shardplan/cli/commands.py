@@ -74,7 +74,7 @@ def plan(
         from shardplan.api import planning
 
         def attempt(ranks: Mesh, tokens: int | None) -> Plan:
-            module, example = build(model, batch_size, tokens, dtype, lora, ranks.size)
+            module, example = build(model, batch_size, tokens, dtype, ranks.size, lora)
             _check_size(example)
             status.update(f"capturing and planning for {ranks}" + (f", rows of {tokens}" if tokens else ""))
             return planning.plan(module, example, mesh=ranks, **vars(config))

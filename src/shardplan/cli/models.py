@@ -27,7 +27,7 @@ def full_name(dtype: str) -> str:
 
 
 def build(
-    name: str, rows: int | None, length: int | None, dtype: str, lora: int | None, ranks: int
+    name: str, rows: int | None, length: int | None, dtype: str, ranks: int, lora: int | None = None
 ) -> tuple[nn.Module, Any]:
     dtype = full_name(dtype)
     path = Path(name).expanduser()

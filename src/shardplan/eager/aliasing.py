@@ -58,6 +58,14 @@ def converted_alias(
     return alias
 
 
+def watch(tensor: GlobalTensor) -> Callable[[], bool]:
+    """Gives a function that tells whether the memory has been written to since, also through `data` or `to_local`."""
+    tensor._writes = writes = tensor._writes or [0]
+    shard = tensor._local
+    before = writes[0], loans.writes(shard)
+    return lambda: (writes[0], loans.writes(shard)) != before
+
+
 def written(tensor: GlobalTensor) -> None:
     """To be called after each change to a shard in place."""
     if tensor._alias is not None:

@@ -31,7 +31,7 @@ def lend(shard: Tensor) -> Tensor:
 
 def writes(shard: Tensor) -> int:
     """How often the memory of `shard` has been changed through a loan."""
-    counter = _counters.get(shard.untyped_storage())
+    counter = _counters.get(shard.untyped_storage()) if _counters else None
     return 0 if counter is None else version(counter)
 
 

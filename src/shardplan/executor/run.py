@@ -24,6 +24,7 @@ from shardplan.capture.links import Links
 from shardplan.capture.tape import Tape
 from shardplan.comm.agreement import require_same
 from shardplan.comm.job import JobMesh
+from shardplan.eager.aliasing import watch
 from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.eager.meta import GlobalMeta, dense_meta
 from shardplan.eager.plain import compare_after, count_as_whole
@@ -34,6 +35,8 @@ from shardplan.executor.step import Backward, Forward, Held
 from shardplan.executor.twice import Twice
 from shardplan.layout.sbp import replicated, without_partial
 
+Leaves = dict[int, GlobalTensor]
+"""By their positions among the sources."""
 _numbers = itertools.count(1)
 
 
@@ -149,6 +152,7 @@ class _Run:
         self._inputs: Held | None = inputs
         self._saved: Held | None = saved
         self._versions = list(map(autograd.version, tensors))
+        self._watches = {at: watch(x) for at, x in enumerate(tensors) if isinstance(x, GlobalTensor)}
         self._outputs: dict[int, Tensor] = {}
         """Those whose memory a backward may read. They show whether it has been written to."""
         self._spent: set[int] = set()
@@ -182,21 +186,27 @@ class _Run:
         for position, grad in tangents.items():
             if not isinstance(grad, GlobalTensor):
                 count_as_whole(self.step.job_mesh.job, grad, f"the gradient of the model's output {position}")
+        with modes.unwatched():
+            unsummed, leaves = self._accumulation(which, owed if last and not torch.is_grad_enabled() else ())
         text = f"a backward from output(s) {sorted(which.starts)} of the model's forward number {self.number}"
-        facts = {"the call": text, "the activations that have hooks": (sorted(which.stops), which.wanted)}
+        facts = {
+            "the call": text,
+            "the activations that have hooks": (sorted(which.stops), which.wanted),
+            "whether gradients may stay unsummed, having no hook and no reader": unsummed is not None,
+        }
         require_same(
             self.step.job_mesh.job,
             facts,
             "Every rank must run each backward, from the same outputs and with the same hooks.",
         )
         try:
-            return self._compute(which, tangents, last, owed if last else ())
+            return self._compute(which, tangents, last, unsummed, leaves)
         except Exception as error:
             self.step.job_mesh.job.report(error)
             raise
 
     def _compute(
-        self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool, owed: Collection[int]
+        self, which: stitch.Backward, tangents: dict[int, Tensor], last: bool, unsummed: Backward | None, leaves: Leaves
     ) -> dict[int, Tensor]:
         twice = torch.is_grad_enabled()
         with self.step.in_backward(op_by_op=twice), modes.unwatched():
@@ -206,27 +216,26 @@ class _Run:
                 return flow.twice.gradients(which, tangents)
             backward = self.step.backward(which, from_inputs=self._saved is None)
             self._check(backward.needs_sources, backward.needs_outputs)
+            self._check_data(backward.recomputes_from)
             assert self._inputs is not None
-            held, step = self._inputs | (self._saved or {}), self.step
-            if owed:
-                step.note_backward(self._accumulates)
-            other = step.unsummed_backward(which) if owed and self._saved is not None else None
-            leaves = self._leaves(owed, with_new=other is not None)
-            if other and all(at in leaves and Unsummed.takes(leaves[at], x) for at, x in other.unsummed.items()):
-                backward = other
-            if other:
-                facts = {"the call": "a backward", "whether it leaves gradients unsummed": backward is other}
-                require_same(step.job_mesh.job, facts, "Every rank must read, clear and hook gradients alike.")
+            held = self._inputs | (self._saved or {})
             if last:
                 self._free(which.starts)
-            return backward(held, tangents, leaves, step.unsummed)
+            return (unsummed or backward)(held, tangents, leaves, self.step.unsummed)
 
-    @property
-    def _accumulates(self) -> bool:
-        return any(x.is_leaf and x.grad is not None for x in self._tensors if isinstance(x, GlobalTensor))
+    def _accumulation(self, which: stitch.Backward, groups: Collection[int]) -> tuple[Backward | None, Leaves]:
+        """A backward that leaves gradients unsummed, if one may run; and the sources whose gradients skip autograd."""
+        if not groups:
+            return None, {}
+        self.step.note_backward(any(x.is_leaf and x.grad is not None for x in self._tensors if x.requires_grad))
+        other = self.step.unsummed_backward(which) if self._saved is not None else None
+        leaves = self._leaves(groups, with_new=other is not None)
+        if other and all(at in leaves and Unsummed.takes(leaves[at], x) for at, x in other.unsummed.items()):
+            return other, leaves
+        return None, leaves
 
-    def _leaves(self, groups: Collection[int], with_new: bool) -> dict[int, GlobalTensor]:
-        """The sources whose gradient may skip autograd. Unless `with_new`, only those that have a `grad` already."""
+    def _leaves(self, groups: Collection[int], with_new: bool) -> Leaves:
+        """Unless `with_new`, only those that have a `grad` already."""
         found: dict[int, Any] = {}
         for group in groups:
             sources = [(at, self._tensors[at]) for at in self.step.links.groups[group]]
@@ -259,12 +268,21 @@ class _Run:
                 "operation since. Run the backward first, or change a clone."
             )
 
+    def _check_data(self, sources: Sequence[int]) -> None:
+        """Autograd does not see a write to `data`, and one process has no need to: it has saved the activations."""
+        if (at := next((at for at in sources if at in self._watches and self._watches[at]()), None)) is not None:
+            what = f"parameter {name}" if (name := self.step.tape.sources[at].name) else "an argument"
+            raise ShardplanError(
+                f"This backward computes activations again from {what}, whose data has been changed since the forward. "
+                "Run the backward first, or assign its `data` a new tensor."
+            )
+
     def _free(self, starts: frozenset[int]) -> None:
         """Outputs that this backward does not pass may still have their own, which then starts from the inputs."""
         self._spent |= self.step.links.reached_from(starts)
         self._saved, self._outputs = None, {}
         if self._spent.issuperset(self.step.links.points):
-            self._inputs, self._tensors = None, []
+            self._inputs, self._tensors, self._watches = None, [], {}
 
 
 class _Flow:

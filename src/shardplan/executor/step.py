@@ -25,7 +25,7 @@ from shardplan.layout.strides import memory_order
 from shardplan.program.instructions import KEYS, Action, Convert, Program, Register
 from shardplan.program.lowering import LoweredStep
 from shardplan.program.passes import finalize
-from shardplan.program.phases import Phases
+from shardplan.program.phases import Phases, recomputed_from
 from shardplan.program.resizing import Resizing
 from shardplan.program.time_axis import shard_bytes
 
@@ -123,7 +123,8 @@ class _Phase:
         phase._gives = {at: resized(port) for at, port in self._gives.items()}
         phase._later_ports = {at: resized(port) for at, port in self._later_ports.items()}
         loop, own = self._loop, [kernels(resizing.action(action)) for action in self.program.actions]
-        phase._run, phase._kernel = partial(loop.run, own), lambda action: kernels(resizing.action(action))
+        phase._run = lambda *arguments: loop.run(own, *arguments)
+        phase._kernel = lambda action: kernels(resizing.action(action))
         if repeats and self._replayed:
             fixed = {at for at, register in enumerate(self.program.inputs) if register in self._fixed}
             phase._takes_sinks = False
@@ -161,6 +162,9 @@ class Forward(_Phase):
         for at, is_shared in zip(handed, shared, strict=False):
             fields = {"order": orders[at], "plain": at in graph.plain, "shared": is_shared}
             self._gives[at] = self._port(graph.outputs[at], sharding.outputs[at], **fields)
+        again = recomputed_from(graph, phases.backward, step.mesh) - {*graph.layouts, *graph.parameters.values()}
+        self._copied = [step.inputs[value] for value in sources if value in again]
+        """Plain tensors that the backward computes from again. Nothing would tell of a write to their `data`."""
         self.saved, self.owner = phases.saved, phases.forward.owners
         self.output_memories = {
             at: self.owner.get(step.outputs[at], step.outputs[at])
@@ -174,6 +178,7 @@ class Forward(_Phase):
     def __call__(self, tensors: Sequence[Tensor], keys: Sequence[int]) -> tuple[dict[int, Tensor], Held, Held]:
         """The outputs by position; the inputs, which serve any backward; and what the planned one needs."""
         inputs: Held = {register: port.shard(tensors[at]) for at, (register, port) in self._takes.items()}
+        inputs |= {register: inputs[register].clone() for register in self._copied}
         inputs |= {**self._constants, KEYS: keys}
         results = self._run([inputs[register] for register in self.program.inputs])
         saved = dict(zip(self.saved, results[len(results) - len(self.saved) :], strict=True))
@@ -232,6 +237,8 @@ class Backward(_Phase):
         needed = {forward.owner.get(register, register) for register in program.inputs}
         values = {register.value for register in needed if register.layout}  # In any layout.
         self.needs_sources = [at for at, value in enumerate(forward.sources) if value in values]
+        again = recomputed_from(step.graph, program, step.mesh)
+        self.recomputes_from = [at for at, value in enumerate(forward.sources) if value in again]
         self.needs_outputs = [at for at, memory in forward.output_memories.items() if memory in needed]
         self.renamed: Mapping[Register, Register] = {}
         """For inputs that have another register in the forward."""

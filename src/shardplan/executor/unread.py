@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan._torch import autograd, modes
+from shardplan._torch import modes
 from shardplan.comm.agreement import require_same
 from shardplan.comm.job import Job
-from shardplan.eager import loans
+from shardplan.eager.aliasing import watch
 from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.errors import ShardplanError
 from shardplan.units import size_text
@@ -31,7 +31,7 @@ class Unread:
     ) -> None:
         """`held` are its inputs, of which the `watched` are no copies. The results pass the limit by `excess` bytes."""
         self._job, self._compute, self._held, self._excess = job, compute, held, excess
-        self._watched = [(x, x._local, _changes(x, x._local)) for x in watched]
+        self._watched = list(map(watch, watched))
         self._shards: dict[int, Tensor] | None = None
         self._is_inference = torch.is_inference_mode_enabled()
 
@@ -49,7 +49,7 @@ class Unread:
                 f"This output of the model was left out to keep memory_limit, and would pass it by "
                 f"{size_text(self._excess)}. Use only the loss, make a call with fewer rows, or raise the limit."
             )
-        is_stale = any(_changes(x, shard) != before for x, shard, before in self._watched)
+        is_stale = any(has_changed() for has_changed in self._watched)
         facts = {"the call": "reading an output that the forward left out", "whether weights have changed": is_stale}
         require_same(self._job, facts, "All ranks compute it when it is first read, so every rank must read it.")
         if is_stale:
@@ -57,8 +57,3 @@ class Unread:
                 "This output of the model was left out to save memory, and the weights or arguments that it follows "
                 "from have changed since. Read it before the optimizer's step, or pass microbatches=1."
             )
-
-
-def _changes(x: GlobalTensor, shard: Tensor) -> tuple[int, int, int]:
-    x._writes = x._writes or [0]
-    return autograd.version(x), x._writes[0], loans.writes(shard)

@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import os
 import platform
+import threading
 import weakref
 from collections.abc import Sequence
 from functools import cache
@@ -63,6 +64,25 @@ def return_freed_memory() -> None:
     """Take what has been freed out of resident memory. Left alone, glibc keeps all that lies below a block in use."""
     if _is_glibc():
         _libc().malloc_trim(0)
+
+
+class Ceiling(threading.local):
+    """While `bytes` is set, freed memory stays for reuse as long as the process holds no more than that."""
+
+    bytes: int | None = None
+
+    def is_passed(self) -> bool:
+        return self.bytes is None or resident_bytes() > self.bytes
+
+
+ceiling = Ceiling()
+
+
+def resident_bytes() -> int:
+    return _process(os.getpid()).memory_info().rss
+
+
+_process = cache(psutil.Process)
 
 
 def return_library_pages(name: str) -> None:

@@ -95,7 +95,7 @@ class Kernels:
                 return self._compiled.setdefault(key, Compiled(self._job_mesh.job, function))
             case Sliced(count, body):
                 kernels = [list(map(each, body.actions)) for each in self._in_turns(count)]
-                return Turns(action, kernels, self._is_limited and self._device.type == "cpu")
+                return Turns(action, kernels, self._job_mesh.mesh, self._is_limited and self._device.type == "cpu")
             case Collect(convert):
                 return partial(collect, self._transfer(convert), self._job_mesh.coordinate[-1])
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardplan._torch.autograd import plain_ops
-from shardplan.host.memory import RETURNED_EVERY, return_freed_memory
+from shardplan.host.memory import RETURNED_EVERY, ceiling, return_freed_memory
 from shardplan.program.instructions import Free, Program
 
 Kernel = Callable[..., Any]
@@ -62,7 +62,7 @@ class Loop:
         held += [None] * (self._slot_count - len(inputs))
         with plain_ops():
             for number, arguments, only, results, freed, finished in self._lines:
-                if returns_memory and unreturned >= RETURNED_EVERY:
+                if returns_memory and unreturned >= RETURNED_EVERY and ceiling.is_passed():
                     return_freed_memory()
                     unreturned = 0
                 if only is not None:
@@ -77,7 +77,7 @@ class Loop:
                     if returns_memory:
                         unreturned += _bytes(held[slot])
                     held[slot] = None
-        if returns_memory:
+        if returns_memory and ceiling.is_passed():
             return_freed_memory()
         return [held[slot] for slot in self._outputs]
 

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from shardplan.comm.transfer import HALF, Transfer
+from shardplan.host.memory import ceiling, resident_bytes, return_freed_memory
 from shardplan.interpreter.loop import Kernel, Loop
+from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import P
+from shardplan.program.footprint import largest_in_turns, loop_bytes
 from shardplan.program.instructions import Sliced
 
 
@@ -41,16 +44,28 @@ def collect(transfer: Transfer, turn: int, part: Tensor, total: Total) -> None:
 
 
 class Turns:
-    def __init__(self, action: Sliced, kernels: Sequence[Sequence[Kernel]], returns_memory: bool) -> None:
+    """Under a memory limit, a turn reuses the pages of the last, as faulting them in again would take a third of it."""
+
+    def __init__(self, action: Sliced, kernels: Sequence[Sequence[Kernel]], mesh: Mesh, returns_memory: bool) -> None:
         """`kernels` has those of each turn."""
         names = {register: at for at, register in enumerate((*action.takes, *action.totals))}
         self._positions = [names[register] for register in action.body.inputs]
         self._loop, self._kernels, self._count = Loop(action.body, returns_memory), kernels, len(action.totals)
+        self._room = loop_bytes(action, mesh, "cpu") + largest_in_turns(action, mesh) if returns_memory else None
+        """By which resident memory may grow before freed memory is given back. One more tensor may come on top."""
 
     def __call__(self, *inputs: Any) -> Any:
-        totals = [Total() for _ in range(self._count)]
+        totals, outer = [Total() for _ in range(self._count)], ceiling.bytes
         given = [*inputs, *totals]
-        for kernels in self._kernels:
-            self._loop.run(kernels, [given[at] for at in self._positions])
+        if outer is None and self._room is not None:
+            return_freed_memory()
+            ceiling.bytes = resident_bytes() + self._room
+        try:
+            for kernels in self._kernels:
+                self._loop.run(kernels, [given[at] for at in self._positions])
+        finally:
+            ceiling.bytes = outer
+        if outer is None and self._room is not None:
+            return_freed_memory()
         results = [total.result() for total in totals]
         return results[0] if len(results) == 1 else results

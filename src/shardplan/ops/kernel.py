@@ -15,8 +15,9 @@ from shardplan.ir.graph import Call, specs_in
 from shardplan.layout.mesh import Coordinate, Mesh
 from shardplan.layout.rule import LocalSizes, TensorSpec
 from shardplan.layout.sbp import S
-from shardplan.layout.shards import Range, grid_of, local_shape
+from shardplan.layout.shards import Range, Shape, grid_of, local_shape
 from shardplan.layout.signatures import BoundRule, Signature, Split
+from shardplan.layout.strides import dense_strides
 from shardplan.ops.calls import mapped, may_draw
 from shardplan.ops.pointwise import is_pointwise
 from shardplan.ops.registry import kernel_overrides, tensor_arguments
@@ -154,6 +155,8 @@ def kernel(
 ) -> Callable[..., Any]:
     """A function from the operands' shards to the op's results on this rank."""
     if shard.has_nothing_to_do():
+        if bound.rule.kind == "view" and _are_empty_and_alike(bound, shard):  # All ranks see the same aliases.
+            return lambda x, *_: _empty_views(x, shard.shapes)
         return lambda *_: zero_results(call.outputs, shard, device)
     if runs_the_op(bound, signature) and not (shard.is_limited and bound.rule.paired):  # Experts heed a limit.
         return with_arguments(implementation(call.op), call)
@@ -163,6 +166,15 @@ def kernel(
     if all(isinstance(item, TensorSpec) for item in given):
         return lambda *tensors: local(shard, *tensors)
     return lambda *tensors: local(shard, *with_tensors(given, iter(tensors)))
+
+
+def _are_empty_and_alike(bound: BoundRule, shard: Shard) -> bool:
+    return all(0 in shape for shape in shard.shapes) and all(x.dtype == bound.inputs[0].dtype for x in bound.outputs)
+
+
+def _empty_views(x: Tensor, shapes: Sequence[Shape]) -> Any:
+    views = [x.as_strided(shape, dense_strides(shape)) for shape in shapes]
+    return views[0] if len(views) == 1 else views
 
 
 def may_overwrite(call: Call) -> bool:

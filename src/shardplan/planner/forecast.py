@@ -161,7 +161,14 @@ class Draft:
         for module, compute, communication in (cost for each in instructions for cost in self.costs(*each)):
             before = times.get(module, (0.0, 0.0))
             times[module] = before[0] + compute, before[1] + communication
-        memory = forecast_memory(self.step, phases, forward, backward, self.plan, self._accumulates)
+        memory = forecast_memory(
+            self.step,
+            phases,
+            forward,
+            backward,
+            dataclasses.replace(plan, forecast=self.plan.forecast),
+            self._accumulates,
+        )
         loops = ((each.origin.module, each.action) for each, _ in instructions)
         return dataclasses.replace(
             self.plan.forecast,

@@ -12,13 +12,11 @@ from shardplan.ir.graph import Graph
 from shardplan.ir.names import blocks_around, modules_around
 from shardplan.ir.plan import PlanSpec
 from shardplan.planner.forecast import Draft
-from shardplan.planner.memory import resting_bytes, sizer
+from shardplan.planner.memory import GAPS, PROCESS, resting_bytes, sizer
 from shardplan.program.phases import CheapOps, ModuleRun, Reason, split_phases
 
 CLOSE = 1.02
 """A step within this factor of the fastest is fast enough."""
-_GAPS = 1.2
-"""A tensor that is not held also leaves no gap between an allocator's blocks."""
 _SECOND_THOUGHTS = 2
 _LEAST_SLICE = 1 << 20
 _SHARES = (24, 96)
@@ -69,7 +67,7 @@ class _Fitting:
             return
         if not self._keeps_microbatches and (most := self._in_most_microbatches(plan)):
             yield (sliced := self._in_fewest_microbatches(plan, most) if self._fits(most) else self._with_drops(most))
-            most_saved = _GAPS * sum(size for _, size in self._savings(plan.microbatches))
+            most_saved = _overhead(plan) * sum(size for _, size in self._savings(plan.microbatches))
             if self._fits(sliced) and plan.forecast.peak_memory - most_saved > self._limit:
                 return
         yield self._with_drops(plan)
@@ -116,7 +114,7 @@ class _Fitting:
         if not self._fits(plan):
             plan = self._deferring(min(plans, key=lambda each: each.forecast.peak_memory))
         for _ in range(_SECOND_THOUGHTS):  # Keep again what there is room for, the dearest first.
-            room, fewer = self._limit - plan.forecast.peak_memory, dict(taken)
+            room, fewer = (self._limit - plan.forecast.peak_memory) / _overhead(plan), dict(taken)
             for reason, size in reversed(taken.items()):
                 if size <= room:
                     room -= fewer.pop(reason)
@@ -167,6 +165,12 @@ class _Fitting:
             freed[reason.run] = max(freed[reason.run] - freed[reason], 1)  # They go first.
             seconds[reason.run] = max(seconds[reason.run] - seconds[reason], 0)
         return dict(freed), dict(seconds), copies
+
+
+def _overhead(plan: PlanSpec) -> float:
+    """The most bytes that the peak may change by for each byte of tensors."""
+    parts, peak = plan.forecast.peak_parts, plan.forecast.peak_memory
+    return peak / max(peak - parts.get(GAPS, 0) - parts.get(PROCESS, 0), 1)
 
 
 def _runs(graph: Graph) -> list[ModuleRun]:

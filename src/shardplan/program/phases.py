@@ -6,9 +6,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from shardplan.ops.registry import bind
+from shardplan.ir.graph import Graph
+from shardplan.layout.mesh import Mesh
+from shardplan.ops.registry import aten, bind
 from shardplan.program.instructions import KEYS, Compute, Instruction, Program, Register, needed_for
 from shardplan.program.lowering import LoweredStep
+from shardplan.program.time_axis import with_meshes
 
 ModuleRun = tuple[str, ...]
 """Modules that are recomputed together."""
@@ -82,6 +85,19 @@ def backward_program(step: LoweredStep, at_hand: Collection[Register]) -> Progra
             ordered.append(each)
     bring(gradients)
     return Program(tuple(ordered), gradients)
+
+
+def recomputed_from(graph: Graph, backward: Program, mesh: Mesh) -> set[int]:
+    """The inputs from which a backward makes activations again that one process would have saved."""
+    origins = [each.origin for each, _ in with_meshes(backward, mesh)]
+    nodes = {origin.node for origin in origins if origin.forward and origin.region is None}
+    source, found = {value: value for value in graph.inputs}, set[int]()
+    for index, node in graph.live_nodes() if nodes - {None} else ():
+        if node.inputs and (node.call.op is aten._to_copy.default or bind(node.call).rule.kind == "view"):
+            source.update((value, source[node.inputs[0]]) for value in node.outputs if node.inputs[0] in source)
+        elif index in nodes:
+            found.update(source[value] for value in node.inputs if value in source)
+    return found
 
 
 def _copies(step: LoweredStep, forward: Program, names: Collection[str]) -> dict[Register, Reason]:
