@@ -51,7 +51,7 @@ def fsdp(rows: int, length: int, at_once: int, checkpoints: bool) -> Iterator[An
 
     before, (model, batch) = resident_bytes(), small_job(rows, length)
     if checkpoints:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=False)

@@ -19,6 +19,7 @@ from shardplan._torch import schema
 from shardplan._torch.fake import results_of
 from shardplan._torch.schema import Op
 from shardplan._torch.tracing import shadow
+from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
 from shardplan.layout.shards import Shape
 from shardplan.layout.strides import dense_strides, extent, memory_order
 from shardplan.ops.calls import mapped
@@ -114,6 +115,7 @@ def _range(end: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Tens
 
 _FORMULAS: dict[Op, Callable[..., Tensor | None]] = {
     aten._grouped_mm.default: _grouped_product,
+    LOGITS_GRADIENT: lambda _, x, *rest: shadow(x.shape, dense_strides(x.shape), 0, x.dtype, x.device),
     aten.cat.default: _concatenated,
     aten.constant_pad_nd.default: _padded,
     aten.arange.default: _range,

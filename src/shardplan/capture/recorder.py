@@ -34,6 +34,8 @@ class Recorder(DispatchMode):
         self.backward = False
         self.shaped_like: dict[int, Tensor] = {}
         """For the id of each result of `empty_like`, its model."""
+        self.loss_gradients: dict[int, Sequence[Any]] = {}
+        """For the id of each result of `nll_loss_backward`, its arguments."""
         self.error: Exception | None = None
         """What has been raised here. torch may catch it, or raise another in its place."""
         self._tensors: list[Tensor] = []

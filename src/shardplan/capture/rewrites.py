@@ -12,6 +12,7 @@ from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.capture.errors import CaptureError
 from shardplan.kernels.argmax.op import DTYPES, TUNED
+from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
 from shardplan.layout.strides import extent, is_dense, memory_order
 from shardplan.ops.losses import MEAN, NONE
 from shardplan.ops.registry import aten
@@ -19,6 +20,7 @@ from shardplan.ops.registry import aten
 
 class Recorder(Protocol):
     shaped_like: dict[int, Tensor]
+    loss_gradients: dict[int, Sequence[Any]]
 
     def value(self, tensor: Tensor) -> int: ...
 
@@ -47,6 +49,13 @@ def rewrite(recorder: Recorder, op: Op, args: Sequence[Any], kwargs: Mapping[str
         return recorder.value(
             recorder.emit(_FACTORIES[op], list(result.shape), *fill, dtype=result.dtype, device=result.device)
         )
+    if op is aten.nll_loss_backward.default and args[1].ndim == 2 and args[1].numel() and args[2].dtype == torch.int64:
+        recorder.loss_gradients[id(result)] = args
+    if op is aten._log_softmax_backward_data.default and (loss := recorder.loss_gradients.get(id(args[0]))):
+        grad, logs, target, weight, reduction, ignored, count = loss
+        if recorder.value(logs) == recorder.value(args[1]) and args[2] % 2 == 1 and result.dtype == logs.dtype:
+            grad = recorder.emit(aten.div.Tensor, grad, count) if reduction == MEAN else grad
+            return recorder.value(recorder.emit(LOGITS_GRADIENT, grad, logs, target, weight, ignored))
     if op is aten.empty_like.default:
         recorder.shaped_like[id(result)] = args[0]
         return recorder.value(

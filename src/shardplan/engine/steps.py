@@ -180,14 +180,15 @@ class Template:
         self.tape, self.which, self._plan, self._accumulates = segment.tape, which, steps.plan, steps.accumulates
         self._target = steps.target._replace(fused=compiled, replayed=compiled and steps.target.replayed)
         self.digest = hash((segment.digest, *sorted(which.starts), -1, *sorted(which.stops), compiled))
-        self.kernels = Kernels(steps.job_mesh, steps.device, is_limited=bool(steps.target.limit))
         self.stitched = stitch.stitch(self.tape, which)
         graph, sources, plan = self.stitched.graph, self.stitched.sources, steps.plan
         layouts = {value: source.layout for value, source in zip(sources, self.tape.sources, strict=True)}
         step = _lowered(plan, graph, {value: layout for value, layout in layouts.items() if layout})
         has_views = any(output.is_view for output in self.tape.outputs)  # Making one would read its base.
         deferrable = [at for at, output in enumerate(self.tape.outputs) if output.target is None and not has_views]
-        plan, growth = fit(step, plan, self._target, deferrable, self._accumulates)
+        plan, growth, spare = fit(step, plan, self._target, deferrable, self._accumulates)
+        self.spare = spare if self._target.limit else None
+        self.kernels = Kernels(steps.job_mesh, steps.device, spare=self.spare)
         self.growth, self._is_sliced = 0.0 if plan.defers_outputs else growth, plan.is_sliced
         """The factor by which the tensors of a tape that it serves may be larger."""
         phases, self.sharding = phases_of(step, plan, deferrable, steps.device), step.sharding
@@ -285,7 +286,7 @@ class Step:
         """This tape's calls, by the template's. It is empty if they are the same."""
         stitched, backward = template.backward(template.which, from_inputs=False)
         if self.tape is not template.tape:
-            self._kernels = Kernels(self.job_mesh, steps.device, template.kernels, self._is_limited)
+            self._kernels = Kernels(self.job_mesh, steps.device, template.kernels, template.spare)
             programs = template.forward.program, backward.program, *(each.program() for each in template.later)
             self._match(stitched, [action for program in programs for action in program.actions])
         repeats = self.tape is template.tape

@@ -17,6 +17,7 @@ from shardplan._torch.subclass import memory_number, memory_users
 from shardplan.comm.agreement import all_gather_ints
 from shardplan.comm.job import Job
 from shardplan.errors import ShardplanError
+from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
 from shardplan.ops.registry import bind
 from shardplan.program.instructions import Action, Compute, Program, Sliced
 
@@ -42,7 +43,9 @@ def _only_launches(action: Action) -> bool:
     if not isinstance(action, Compute):
         return not isinstance(action, Sliced)
     bound, op = bind(action.call), action.call.op
-    is_known = op.namespace == "aten" and (bool(bound.rule.pattern) or not bound.inputs or not bound.outputs)
+    is_known = (op.namespace == "aten" or op is LOGITS_GRADIENT) and (
+        bool(bound.rule.pattern) or not bound.inputs or not bound.outputs
+    )
     return is_known and action.draw is None and "linalg" not in str(op).replace("linalg_vector_norm", "")
 
 

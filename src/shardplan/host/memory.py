@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
 import platform
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -67,12 +68,34 @@ def return_freed_memory() -> None:
 
 
 class Ceiling(threading.local):
-    """While `bytes` is set, freed memory stays for reuse as long as the process holds no more than that."""
+    """Inside `raised`, freed memory stays for reuse as long as the process holds no more than the ceiling."""
 
-    bytes: int | None = None
+    _bytes: int | None = None
+    _credit = 0
+    """What can be allocated before it is worth looking again."""
+
+    @contextlib.contextmanager
+    def raised(self, room: int) -> Iterator[None]:
+        """By `room` above what the process holds now. Inside another such block, that one's ceiling stays."""
+        if self._bytes is not None:
+            yield
+            return
+        return_freed_memory()
+        self._bytes, self._credit, workspace = resident_bytes() + room, room, Workspace(2 * room)
+        try:
+            yield
+        finally:
+            self._bytes = None
+            del workspace
+            return_freed_memory()
+
+    def note_allocation(self, size: int) -> None:
+        self._credit -= size
 
     def is_passed(self) -> bool:
-        return self.bytes is None or resident_bytes() > self.bytes
+        if self._bytes is not None and self._credit <= 0:
+            self._credit = self._bytes - resident_bytes()
+        return self._bytes is None or self._credit <= 0
 
 
 ceiling = Ceiling()

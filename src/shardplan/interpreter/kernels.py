@@ -47,10 +47,13 @@ class Kernels:
     """Makes each action's kernel once. All ranks must ask for the same ones, as that may make process groups."""
 
     def __init__(
-        self, job_mesh: JobMesh, device: torch.device, earlier: Kernels | None = None, is_limited: bool = False
+        self, job_mesh: JobMesh, device: torch.device, earlier: Kernels | None = None, spare: int | None = None
     ) -> None:
-        """With `earlier`, which has the kernels for other sizes, nothing new is compiled."""
-        self._job_mesh, self._device, self._is_limited = job_mesh, device, is_limited
+        """With `earlier`, which has the kernels for other sizes, nothing new is compiled.
+
+        Under a memory limit, `spare` are the bytes of it that loops may use beyond their forecast.
+        """
+        self._job_mesh, self._device, self._spare = job_mesh, device, spare
         self._turns: dict[int, list[Kernels]] = {}
         self._compiled: dict[object, Kernel] = {}
         """Shared by all turns."""
@@ -95,14 +98,14 @@ class Kernels:
                 return self._compiled.setdefault(key, Compiled(self._job_mesh.job, function))
             case Sliced(count, body):
                 kernels = [list(map(each, body.actions)) for each in self._in_turns(count)]
-                return Turns(action, kernels, self._job_mesh.mesh, self._is_limited and self._device.type == "cpu")
+                return Turns(action, kernels, self._job_mesh.mesh, self._spare if self._device.type == "cpu" else None)
             case Collect(convert):
                 return partial(collect, self._transfer(convert), self._job_mesh.coordinate[-1])
 
     def _in_turns(self, count: int) -> list[Kernels]:
         if count not in self._turns:
             meshes = (self._job_mesh.in_turn(turn, count) for turn in range(count))
-            self._turns[count] = [Kernels(each, self._device, None, self._is_limited) for each in meshes]
+            self._turns[count] = [Kernels(each, self._device, None, self._spare) for each in meshes]
             for each in self._turns[count]:
                 each._compiled = self._compiled
         return self._turns[count]
@@ -127,7 +130,7 @@ class Kernels:
             bound, job_mesh = bind(call), self._job_mesh
             peers = {axis: job_mesh.group(axis, self._device) for axis in bound.exchange_axes(signature)}
             self._shards[key] = Shard(bound, signature, job_mesh.mesh, job_mesh.coordinate, peers)
-            self._shards[key].is_limited = self._is_limited
+            self._shards[key].is_limited = self._spare is not None
         return self._shards[key]
 
     def _transfer(self, action: Convert) -> Transfer:

@@ -69,6 +69,8 @@ class Loop:
                     held[only] = kernels[number](*[held[slot] for slot in arguments])
                 else:
                     _store(held, results, kernels[number](*[held[slot] for slot in arguments]))
+                if returns_memory:
+                    ceiling.note_allocation(sum(_bytes(held[slot]) for slot in results))
                 if sinks and (sunk := [slot for slot in finished if slot in sinks]):
                     for slot in sunk:
                         sinks[slot](held[slot])

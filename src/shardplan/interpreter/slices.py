@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardplan.comm.transfer import HALF, Transfer
-from shardplan.host.memory import ceiling, resident_bytes, return_freed_memory
+from shardplan.host.memory import ceiling
 from shardplan.interpreter.loop import Kernel, Loop
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import P
@@ -46,26 +47,19 @@ def collect(transfer: Transfer, turn: int, part: Tensor, total: Total) -> None:
 class Turns:
     """Under a memory limit, a turn reuses the pages of the last, as faulting them in again would take a third of it."""
 
-    def __init__(self, action: Sliced, kernels: Sequence[Sequence[Kernel]], mesh: Mesh, returns_memory: bool) -> None:
-        """`kernels` has those of each turn."""
+    def __init__(self, action: Sliced, kernels: Sequence[Sequence[Kernel]], mesh: Mesh, spare: int | None) -> None:
+        """`kernels` has those of each turn. `spare` is None unless freed memory must be given back."""
         names = {register: at for at, register in enumerate((*action.takes, *action.totals))}
         self._positions = [names[register] for register in action.body.inputs]
-        self._loop, self._kernels, self._count = Loop(action.body, returns_memory), kernels, len(action.totals)
-        self._room = loop_bytes(action, mesh, "cpu") + largest_in_turns(action, mesh) if returns_memory else None
+        self._loop, self._kernels, self._count = Loop(action.body, spare is not None), kernels, len(action.totals)
+        self._room = None if spare is None else loop_bytes(action, mesh, "cpu") + largest_in_turns(action, mesh) + spare
         """By which resident memory may grow before freed memory is given back. One more tensor may come on top."""
 
     def __call__(self, *inputs: Any) -> Any:
-        totals, outer = [Total() for _ in range(self._count)], ceiling.bytes
+        totals = [Total() for _ in range(self._count)]
         given = [*inputs, *totals]
-        if outer is None and self._room is not None:
-            return_freed_memory()
-            ceiling.bytes = resident_bytes() + self._room
-        try:
+        with contextlib.nullcontext() if self._room is None else ceiling.raised(self._room):
             for kernels in self._kernels:
                 self._loop.run(kernels, [given[at] for at in self._positions])
-        finally:
-            ceiling.bytes = outer
-        if outer is None and self._room is not None:
-            return_freed_memory()
         results = [total.result() for total in totals]
         return results[0] if len(results) == 1 else results

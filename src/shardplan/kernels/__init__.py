@@ -3,6 +3,6 @@
 LLVM and Triton are imported by the first call that needs them.
 """
 
-from shardplan.kernels import attention, bags  # noqa: F401  (these register ops, rules and faster forms)
+from shardplan.kernels import attention, bags, cross_entropy  # noqa: F401  (these register ops, rules and faster forms)
 from shardplan.kernels.argmax import rule  # noqa: F401
 from shardplan.kernels.number_count import op  # noqa: F401

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES, OPTIMIZERS
 from shardplan.ir.plan import STATE, WEIGHTS, PlanSpec
 from shardplan.kernels.bags import BAGS, BAGS_BACKWARD
+from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.shards import local_shape
 from shardplan.program.footprint import Span, curve_of, hidden_bytes, largest_in_turns, spans_of
@@ -132,7 +133,7 @@ def forecast_memory(
     if (reserved := plan.machine.reserved_memory) and plan.machine.device == "cpu":
         ops = {node.call.op for node in graph.nodes}
         tuned = bool(plan.compressed) or any(
-            op.namespace == "shardplan" and op not in (BAGS, BAGS_BACKWARD) for op in ops
+            op.namespace == "shardplan" and op not in (BAGS, BAGS_BACKWARD, LOGITS_GRADIENT) for op in ops
         )
         turns = sum(on.size // step.mesh.size for each in (forward, backward) for on in _kernel_meshes(each, step.mesh))
         loops = (each for program in (forward, backward) for each in program.actions if isinstance(each, Sliced))

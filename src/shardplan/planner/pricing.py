@@ -39,9 +39,10 @@ class Pricing:
         self._transfer_cost = machine.transfer_cost if config.transfer_cost is None else config.transfer_cost
 
     def on(self, mesh: Mesh) -> Pricing:
-        """For compute on a mesh that has turns in time as its last axes."""
+        """For compute on a mesh that has turns in time as its last axes. Those reuse each other's memory."""
         other = copy.copy(self)
-        other.mesh = mesh
+        if mesh != self.mesh:
+            other.mesh, other._allocation_bandwidth = mesh, math.inf
         return other
 
     def bytes(self, spec: TensorSpec, layout: Layout) -> int:

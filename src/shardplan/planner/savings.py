@@ -37,7 +37,7 @@ def fitted(draft: Draft, limit: float, keeps_microbatches: bool) -> PlanSpec:
     for attempts in fitting.rounds():
         for plan in attempts:
             tried.append(plan)
-            if rank(plan) <= (limit, CLOSE * first.forecast.step_time):
+            if plan.microbatches > 1 and rank(plan) <= (limit, CLOSE * first.forecast.step_time):
                 break
         if min(map(rank, tried))[0] <= limit:
             break
@@ -64,6 +64,9 @@ class _Fitting:
     def _attempts(self, plan: PlanSpec) -> Iterator[PlanSpec]:
         if self._fits(plan):
             yield plan
+            # Microbatches reuse each other's pages, which can be worth more than they cost.
+            if plan.machine.allocation_bandwidth and not self._keeps_microbatches and self._draft.most_microbatches > 1:
+                yield self._draft.finish(replace(plan, microbatches=min(4, self._draft.most_microbatches)))
             return
         if not self._keeps_microbatches and (most := self._in_most_microbatches(plan)):
             yield (sliced := self._in_fewest_microbatches(plan, most) if self._fits(most) else self._with_drops(most))

@@ -1,0 +1,65 @@
+"""The gradient of cross-entropy by its logits, as one op: each row's scale times its chances, less that at its label.
+
+As two ops it fills a tensor with zeros only to sum it, and with split classes, exchanges those sums.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardplan.kernels.library import define
+from shardplan.layout.rule import Rule, TensorSpec
+from shardplan.ops.indexing import own_indices
+from shardplan.ops.kernel import Shard
+from shardplan.ops.registry import rule
+from shardplan.ops.samples import fractions, integers, sample
+
+_CHUNK = 1 << 17
+"""Entries that stay in a CPU's cache from pass to pass."""
+
+
+def _run(
+    shard: Shard | None, grad: Tensor, logs: Tensor, target: Tensor, weight: Tensor | None, ignored: int
+) -> Tensor:
+    """`logs` are the log-chances, and `grad` is that of each row's loss, or one for all."""
+    wide, counted = torch.promote_types(logs.dtype, torch.float32), target != ignored
+    target = target * counted
+    scales = grad.to(wide) * (1 if weight is None else weight[target])
+    scales = scales.where(counted, 0)[:, None]
+    result = logs.new_empty(logs.shape)
+    height = max(1, _CHUNK // logs.shape[1] if logs.is_cpu else len(logs))
+    for part, own, out in zip(logs.split(height), scales.split(height), result.split(height), strict=True):
+        if part.is_cpu and part.dtype == torch.float32:  # torch's `exp` is MKL's, which is slow on other processors.
+            torch.mul(part, 1 / math.log(2), out=out).exp2_().mul_(own)
+        else:
+            torch.mul(part.to(wide, copy=True).exp_(), own, out=out)
+    is_own = torch.ones_like(counted)
+    if shard and "c" in shard.factors:
+        target, elsewhere = own_indices(shard, "c", target, shard.whole("c"))
+        target, is_own = target.masked_fill(elsewhere, 0), ~elsewhere
+    at = target[:, None]
+    at_label = (logs.gather(1, at).to(wide).exp() - is_own[:, None].to(wide)) * scales
+    return result.scatter_(1, at, at_label.to(result.dtype))
+
+
+LOGITS_GRADIENT = define(
+    "cross_entropy_backward(Tensor grad, Tensor logs, Tensor target, Tensor? weight, int ignored) -> Tensor",
+    partial(_run, None),
+    lambda grad, logs, *_: logs.new_empty(logs.shape),
+)
+
+
+@rule(
+    LOGITS_GRADIENT,
+    samples=[
+        sample((4,), (4, 5), integers((4,), 5), None, -100),
+        sample((), (6, 3), integers((6,), 3), fractions(3), 1),
+    ],
+)
+def _rule(grad: TensorSpec, *, ignored: int) -> Rule:
+    pattern = f"{'n' * grad.ndim}, n c, n, _ -> n c"
+    return Rule(pattern, split="n c", contiguous="c", local=partial(_run, ignored=ignored))
