@@ -133,14 +133,26 @@ def peer(count: int) -> None:
         print(f"speed {best / seconds:.2f}× the best FSDP2{kind}{' that fits' if fitting else '; none fits'}")
 
 
+class Tables(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables = torch.nn.ModuleList(torch.nn.EmbeddingBag((24 << 30) // 512, 128) for _ in range(2))
+        self.out = torch.nn.Linear(128, 1)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.out(sum(table(ids) for table in self.tables)).square().mean()
+
+
 def simulated(_: int) -> None:
     config = transformers.LlamaConfig(num_attention_heads=32, num_key_value_heads=8, use_cache=False, **LLAMA_8B)
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
-    for shape in ((128, 8192), (8, 32768), (1, 262144)):
-        ids, start = torch.zeros(shape, dtype=torch.int64), time.perf_counter()
-        settings = {"machine": shardplan.Machine.preset("h100"), "autocast": torch.bfloat16}
-        plan = shardplan.plan(model, {"input_ids": ids, "labels": ids}, mesh=shardplan.Mesh(8), **settings)
+        decoder, tables = transformers.LlamaForCausalLM(config), Tables()
+    batches = (torch.zeros(shape, dtype=torch.int64) for shape in ((128, 8192), (8, 32768), (1, 262144)))
+    jobs: list[Any] = [(decoder, {"input_ids": ids, "labels": ids}, {"autocast": torch.bfloat16}) for ids in batches]
+    jobs.append((tables, torch.zeros(65536, 32, dtype=torch.int64), {"optimizer": "sgd"}))
+    for model, batch, settings in jobs:
+        start, machine = time.perf_counter(), shardplan.Machine.preset("h100")
+        plan = shardplan.plan(model, batch, mesh=shardplan.Mesh(8), machine=machine, **settings)
         print(f"planned in {time.perf_counter() - start:.0f} s:", str(plan).split("\n\n")[0], "\n", flush=True)
 
 

@@ -61,6 +61,32 @@ def test_a_larger_batch_is_sliced_further_or_refused(new_ranks):
     new_ranks(2).run(larger_batch)
 
 
+def read_logits():
+    batch = models.text(24, 64)
+    parallel, plain = pair(decoder(), batch, memory_limit=LIMIT, optimizer="sgd", strategy="data", machine=sp.Machine())
+    assert sp.plan_of(parallel).is_sliced
+    want = plain(**batch)
+    want.loss.backward()
+
+    def step():
+        output = parallel(**batch)
+        is_deferred = "_local" not in vars(output.logits)
+        assert output.logits.argmax(-1).eq(want.logits.argmax(-1)).all()
+        output.loss.backward()
+        deferred.append(is_deferred)
+
+    deferred = []
+    for _ in range(2):
+        parallel.zero_grad()
+        assert held(parallel, step) <= LIMIT
+        assert_same_gradients(parallel, plain)
+    return deferred
+
+
+def test_logits_that_a_script_reads_are_counted_from_then_on(new_ranks):
+    assert new_ranks(2).run(read_logits)[0] == [True, False]
+
+
 def loss_outside():
     ids = torch.randint(4000, (4, 64))
     with pytest.raises(sp.NoPlanFits) as caught:

@@ -173,6 +173,8 @@ def _capture(job: Job, model: nn.Module, request: _Request) -> tuple[Capture, Me
         mesh = planning.mesh_for(captured, mesh)
         if mesh is not None:
             job.on(mesh)
+    if captured.graph is not None and request.padding is not None:  # Each rank gets its rows of every output.
+        captured = captured._replace(graph=dataclasses.replace(captured.graph, reads_outputs=True))
     return captured, mesh
 
 

@@ -77,7 +77,7 @@ class ParallelModel:
         self.job, self.checkpoint_writes = setup.target.job_mesh.job, checkpoint_writes
         self._workspace = _workspace(setup)
         self.observers = Observers(self.job, setup.target.device)
-        self.steps = Steps(plan, setup.target, self.observers.in_backward)
+        self.steps = Steps(plan, setup.target, self.observers.in_backward, reads_outputs=setup.padding is not None)
         self.alignments: Any = LRUCache(16)
         self.calls_to_compile = MOST_COMPILED if setup.compiled else 0
         self._digest = f"{digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed))) % (1 << 32):08x}"

@@ -161,7 +161,7 @@ class PlannedCall(Recording):
 
     def _run_planned(self, closing: Closing, outcome: str, why: str | None) -> None:
         steps, tensors = self._engine.steps, closing.tensors
-        steps.note_gradients(tensors)
+        steps.note_habits(tensors)
         segment, positions = steps.segment(closing.tape), None
         prints = list(map(fingerprint, tensors)) if self._job.size > 1 else []
         step, rows = self._agree(segment, prints, closing.keys, outcome)
@@ -198,7 +198,7 @@ class PlannedCall(Recording):
         facts = {
             "the call": f"a forward of {type(self._model).__name__}",
             "what its forward does next": f"it {outcome}",
-            "whether a forward has begun with gradients there": self._engine.steps.accumulates,
+            "what the script does that takes memory": self._engine.steps.fitted_to,
         }
         return step, require_same(self._job, facts, _SAME_OPS, own, lambda: module_facts(self._model))
 

@@ -9,9 +9,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,27 +22,18 @@ from shardplan.capture.links import Links
 from shardplan.capture.tape import Tape
 from shardplan.capture.traced import Traced, outline_of
 from shardplan.comm.agreement import digest
-from shardplan.comm.job import Job
-from shardplan.comm.progress import showing
 from shardplan.engine.accumulating import Accumulation
-from shardplan.engine.limit import fit
+from shardplan.engine.template import Template, lower_under, working
 from shardplan.executor.accumulation import Unsummed
-from shardplan.executor.step import Backward, Forward, Later, Target
-from shardplan.host.gc_pause import gc_paused
+from shardplan.executor.step import Backward, Forward, Target
+from shardplan.executor.unread import Habits
 from shardplan.interpreter.kernels import Kernels
 from shardplan.ir.graph import Graph, GraphSharding
-from shardplan.ir.plan import WEIGHTS, PlanSpec
+from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import Layout, S
 from shardplan.layout.strides import dense_strides, memory_order
-from shardplan.planner.application import apply_plan
-from shardplan.planner.memory import resting_bytes
-from shardplan.program.instructions import KEYS, Convert, Program, needed_for
-from shardplan.program.lowering import LoweredStep, lower_step
-from shardplan.program.phases import Phases, backward_program, split_phases
+from shardplan.program.phases import split_phases
 from shardplan.program.resizing import CantResize, Resizing, resized_signatures
-from shardplan.program.slicing import backward_from_inputs, output_program, phases_of
-from shardplan.program.unsummed import without_last_sums
-from shardplan.program.uploads import with_uploads
 
 _log = logging.getLogger(__name__)
 
@@ -53,8 +43,6 @@ MOST_TEMPLATES = 6
 """For one family."""
 _LEAST_WEIGHT = 300
 """A tape counts as at least so many entries."""
-_SHOWN_FROM = 200
-"""Lowering a tape of so many entries takes long enough to say so."""
 
 
 def _weight(entries: int) -> int:
@@ -94,20 +82,22 @@ class Segment:
 
 
 class Steps:
-    def __init__(self, plan: PlanSpec, target: Target, in_backward: Callable[[bool], Any]) -> None:
+    def __init__(self, plan: PlanSpec, target: Target, in_backward: Callable[[bool], Any], reads_outputs: bool) -> None:
         self.plan, self.device, self.in_backward = plan, target.device, in_backward
-        self.target, self.job_mesh = target, target.job_mesh
+        self.job_mesh = target.job_mesh
         self._segments = LRUCache[Tape, Segment](MOST_ENTRIES, lambda each: _weight(len(each.tape.entries)))
         self._families = LRUCache[Any, Family](2 * MOST_ENTRIES, lambda each: each.weight)
         self.unsummed, self.accumulation = Unsummed(self.job_mesh, self.device), Accumulation(plan)
-        self.accumulates = False
-        """Whether, under a limit, a forward has begun with gradients there."""
+        self.habits = Habits(reads_outputs=reads_outputs)
+        self.fitted_to = dataclasses.replace(self.habits)
+        self.target = target._replace(habits=self.habits if target.limit else None)
 
-    def note_gradients(self, tensors: Sequence[Tensor]) -> None:
-        """Steps that were fitted to the limit without them are then made anew."""
-        if self.target.limit and not self.accumulates:
-            if any(isinstance(x, nn.Parameter) and x.grad is not None for x in tensors):
-                self.accumulates = True
+    def note_habits(self, tensors: Sequence[Tensor]) -> None:
+        """Steps that were fitted to the limit without one are made anew."""
+        if self.target.limit:
+            self.habits.accumulates |= any(isinstance(x, nn.Parameter) and x.grad is not None for x in tensors)
+            if self.habits != self.fitted_to:
+                self.fitted_to = dataclasses.replace(self.habits)
                 self._segments.clear()
                 self._families.clear()
 
@@ -134,8 +124,9 @@ class Steps:
     def new_step(self, segment: Segment, compiled: bool) -> Step:
         family = segment.family
         _log.info("lowering a new segment of %d torch calls", len(segment.tape.entries))
-        with _working(self.job_mesh.job, segment.tape):
-            template = Template(self, segment, family.usual, compiled)
+        with working(self.job_mesh.job, segment.tape):
+            target = self.target._replace(fused=compiled, replayed=compiled and self.target.replayed)
+            template = Template(segment.tape, segment.digest, family.usual, self.plan, target, self.fitted_to)
             family.templates = [template, *family.templates[: MOST_TEMPLATES - 1]]
             segment.steps[family.usual] = step = Step(self, segment, template)
         return step
@@ -164,108 +155,6 @@ def _outline(tape: Tape) -> tuple[Any, ...]:
 
 def _unblocked(layout: Layout | None) -> tuple[Any, ...] | None:
     return layout and tuple(sbp.dim if isinstance(sbp, S) else sbp for sbp in layout)
-
-
-@contextlib.contextmanager
-def _working(job: Job, tape: Tape) -> Iterator[None]:
-    is_long = len(tape.entries) >= _SHOWN_FROM
-    with gc_paused(), showing(job, "preparing a new kind of step") if is_long else contextlib.nullcontext():
-        yield
-
-
-class Template:
-    """A tape's graph, lowered. Its programs also serve the other tapes of its family."""
-
-    def __init__(self, steps: Steps, segment: Segment, which: stitch.Backward, compiled: bool) -> None:
-        self.tape, self.which, self._plan, self._accumulates = segment.tape, which, steps.plan, steps.accumulates
-        self._target = steps.target._replace(fused=compiled, replayed=compiled and steps.target.replayed)
-        self.digest = hash((segment.digest, *sorted(which.starts), -1, *sorted(which.stops), compiled))
-        self.stitched = stitch.stitch(self.tape, which)
-        graph, sources, plan = self.stitched.graph, self.stitched.sources, steps.plan
-        layouts = {value: source.layout for value, source in zip(sources, self.tape.sources, strict=True)}
-        step = _lowered(plan, graph, {value: layout for value, layout in layouts.items() if layout})
-        has_views = any(output.is_view for output in self.tape.outputs)  # Making one would read its base.
-        deferrable = [at for at, output in enumerate(self.tape.outputs) if output.target is None and not has_views]
-        plan, growth, spare = fit(step, plan, self._target, deferrable, self._accumulates)
-        self.spare = spare if self._target.limit else None
-        self.kernels = Kernels(steps.job_mesh, steps.device, spare=self.spare)
-        self.growth, self._is_sliced = 0.0 if plan.defers_outputs else growth, plan.is_sliced
-        """The factor by which the tensors of a tape that it serves may be larger."""
-        phases, self.sharding = phases_of(step, plan, deferrable, steps.device), step.sharding
-        orders = [None if output.is_view else output.meta.order for output in self.tape.outputs]
-        self.later, self._planned = self._later(step, plan, phases), (step, phases.backward)
-        self.forward = Forward(step, phases, self._target, sources, orders, self.later)
-        backward = self._backward(self.stitched, which, step, phases.backward)
-        self._backwards = {(which, False): (self.stitched, backward)}
-        _log.debug("%s\nforward %s\nbackward %s", graph, self.forward.program, backward.program)
-
-    def _later(self, step: LoweredStep, plan: PlanSpec, phases: Phases) -> list[Later]:
-        groups = [([at], kept) for at, kept in phases.deferred.items() if kept]
-        if long := [at for at, kept in phases.deferred.items() if not kept]:
-            groups.append((long, ()))
-        found, limit = [], self._target.limit
-        room = limit - resting_bytes(step, plan) if limit else math.inf
-        for positions, kept in groups:
-            outputs = tuple(step.outputs[at] for at in positions)
-            inputs = Program(needed_for(step.instructions, outputs, {*kept, *phases.inputs}), outputs).inputs
-            program = cache(partial(output_program, step, plan, positions, kept))
-            found.append(Later(positions, set(inputs), program, bool(kept), room))
-        return found
-
-    @cached_property
-    def unsummed(self) -> Backward | None:
-        """The planned backward, without the sums over ranks with which the parameters' gradients end."""
-        step, program = self._planned
-        weights = set(step.graph.parameters.values())
-        program, left = without_last_sums(program, [at for at, value in enumerate(step.gradients) if value in weights])
-        return self._backward(self.stitched, self.which, step, program, left) if left else None
-
-    def backward(self, which: stitch.Backward, from_inputs: bool) -> tuple[stitch.Stitched, Backward]:
-        """Any but the planned one recomputes what the forward did not save."""
-        if (which, from_inputs) not in self._backwards:
-            _log.info("lowering another backward, from output(s) %s", sorted(which.starts))
-            with _working(self._target.job_mesh.job, self.tape):
-                stitched = stitch.stitch(self.tape, which)
-                backward = self.lowered(stitched, which, self.sharding, from_inputs)
-            self._backwards[which, from_inputs] = stitched, backward
-        return self._backwards[which, from_inputs]
-
-    def lowered(
-        self, stitched: stitch.Stitched, which: stitch.Backward, forward: GraphSharding, from_inputs: bool
-    ) -> Backward:
-        given = {value: forward.inputs[value] for value in stitched.sources}
-        step = _lowered(self._plan, stitched.graph, given, forward)
-        at_hand = {*step.inputs.values(), KEYS, *(() if from_inputs else self.forward.saved)}
-        plan = fit(step, self._plan, self._target, (), self._accumulates).plan
-        saves = plan.is_sliced or plan.recomputed or self._is_sliced
-        backward = self._backward(
-            stitched, which, step, backward_from_inputs(step, plan) if saves else backward_program(step, at_hand)
-        )
-        registers = [step.inputs[value] for value in stitched.sources]
-        backward.renamed = dict(zip(registers, self.forward.source_registers, strict=True))
-        return backward
-
-    def _backward(
-        self,
-        stitched: stitch.Stitched,
-        which: stitch.Backward,
-        step: LoweredStep,
-        program: Program,
-        unsummed: Mapping[int, Convert] | None = None,
-    ) -> Backward:
-        if which.wanted is None:
-            ends = {value: at for at, value in enumerate(stitched.sources)}
-            plain = {at for at, source in enumerate(self.tape.sources) if source.layout is None}
-        else:
-            ends, plain = {stitched.graph.outputs[which.wanted]: which.wanted}, set()
-        return Backward(step, program, self.forward, self._target, ends, plain, unsummed)
-
-
-def _lowered(
-    plan: PlanSpec, graph: Graph, inputs: Mapping[int, Layout], forward: GraphSharding | None = None
-) -> LoweredStep:
-    step = lower_step(graph, apply_plan(plan, graph, inputs, forward), plan.mesh, plan.machine, plan.compressed)
-    return with_uploads(step) if WEIGHTS in plan.offloaded else step
 
 
 class Step:
@@ -367,7 +256,7 @@ class Step:
         nodes = [node for index, node in enumerate(stitched.graph.nodes) if node.draw and index in forward.signatures]
         values = [value for node in nodes for value in node.outputs]
         graph = dataclasses.replace(stitched.graph, outputs=values, plain=frozenset())
-        step = _lowered(self._plan, graph, {value: forward.inputs[value] for value in stitched.sources}, forward)
+        step = lower_under(self._plan, graph, {value: forward.inputs[value] for value in stitched.sources}, forward)
         orders = [memory_order(graph.values[value].shape, graph.strides[value]) for value in values]
         drawing = Forward(step, split_phases(step), Target(self.job_mesh, self._device), stitched.sources, orders)
         with torch.no_grad():

@@ -182,6 +182,8 @@ class _Run:
             raise ShardplanError(
                 "This call's backward has run already, and freed what it saved. Pass retain_graph=True the first time."
             )
+        if self._saved is not None and len(self._saved) < len(self.step.forward.saved):  # See `Forward._unread`.
+            self._saved = None
         compare_after(self.step.job_mesh.job, backward_number())
         for position, grad in tangents.items():
             if not isinstance(grad, GlobalTensor):
@@ -280,6 +282,7 @@ class _Run:
     def _free(self, starts: frozenset[int]) -> None:
         """Outputs that this backward does not pass may still have their own, which then starts from the inputs."""
         self._spent |= self.step.links.reached_from(starts)
+        (self._saved or {}).clear()
         self._saved, self._outputs = None, {}
         if self._spent.issuperset(self.step.links.points):
             self._inputs, self._tensors, self._watches = None, [], {}

@@ -15,7 +15,7 @@ from shardplan.eager.global_tensor import GlobalTensor, shard_of, wrap, wrap_lat
 from shardplan.eager.meta import dense_meta
 from shardplan.executor.accumulation import Unsummed, add_to, can_add_to
 from shardplan.executor.replay import Replay, is_replayable
-from shardplan.executor.unread import Unread
+from shardplan.executor.unread import Habits, Unread
 from shardplan.interpreter.kernels import Kernels, in_memory_order
 from shardplan.interpreter.loop import Kernel, Loop
 from shardplan.layout.rule import TensorSpec
@@ -69,6 +69,8 @@ class Later(NamedTuple):
     """Whether it needs so few weights that they can be copied."""
     room: float
     """The bytes that the memory limit leaves for them."""
+    free: float
+    """The same, beside what the forward has saved."""
 
 
 class Target(NamedTuple):
@@ -85,6 +87,7 @@ class Target(NamedTuple):
     """The memory limit, if the user gave one."""
     keeps_microbatches: bool = False
     """Whether the user gave their number."""
+    habits: Habits | None = None
 
 
 class _Phase:
@@ -145,7 +148,7 @@ class Forward(_Phase):
         """`sources` are the values of the tensors that it is given. An output without an order is not handed over."""
         super().__init__(step, phases.forward, target)
         graph, sharding = step.graph, step.sharding
-        self.sources = sources
+        self.sources, self._habits = sources, target.habits
         self.source_registers = [step.inputs[value] for value in sources]
         read = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
         for at, value in enumerate(sources):
@@ -184,13 +187,15 @@ class Forward(_Phase):
         saved = dict(zip(self.saved, results[len(results) - len(self.saved) :], strict=True))
         outputs = {at: port.tensor(results[self._places[at]]) for at, port in self._gives.items()}
         for later in self._later:
-            unread = self._unread(later, tensors, inputs, results)
+            unread = self._unread(later, tensors, inputs, results, saved)
             outputs |= {
                 at: self._later_ports[at].later(partial(unread.shard, at), self._device) for at in later.positions
             }
         return outputs, inputs, saved
 
-    def _unread(self, later: Later, tensors: Sequence[Tensor], inputs: Held, results: Sequence[Any]) -> Unread:
+    def _unread(
+        self, later: Later, tensors: Sequence[Tensor], inputs: Held, results: Sequence[Any], saved: Held
+    ) -> Unread:
         given = {register: tensors[at] for at, (register, _) in self._takes.items() if register in later.inputs}
         watched = {r: x for r, x in given.items() if isinstance(x, GlobalTensor) and not later.is_short}
         held = {r: x.clone() if r in given and r not in watched else x for r, x in inputs.items() if r in later.inputs}
@@ -198,8 +203,17 @@ class Forward(_Phase):
             if register in later.inputs:
                 held[register] = results[place].clone() if is_shared else results[place]
         ports = (self._later_ports[at] for at in later.positions)
-        excess = sum(shard_bytes(port.spec, port.layout, self._job_mesh.mesh) for port in ports) - later.room
-        return Unread(self._job_mesh.job, partial(self._compute, later), held, list(watched.values()), excess)
+        size = sum(shard_bytes(port.spec, port.layout, self._job_mesh.mesh) for port in ports)
+
+        def before() -> None:
+            if self._habits:
+                self._habits.reads_outputs = True
+            if size > later.free:  # The backward then starts from the inputs.
+                saved.clear()
+
+        return Unread(
+            self._job_mesh.job, partial(self._compute, later), held, list(watched.values()), size - later.room, before
+        )
 
     def _compute(self, later: Later, held: Held) -> dict[int, Tensor]:
         program = finalize(later.program(), self._job_mesh.mesh, self._device.type)

@@ -7,6 +7,7 @@ whole forward again can't have copies of all weights, and is refused once they h
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,13 +24,31 @@ from shardplan.units import size_text
 Compute = Callable[[dict[Any, Any]], Mapping[int, Tensor]]
 
 
+@dataclass
+class Habits:
+    """What a script has been seen to do that takes memory. Under a limit, later steps are fitted to it."""
+
+    accumulates: bool = False
+    reads_outputs: bool = False
+
+
 class Unread:
     """Some outputs of one forward, which one program computes."""
 
     def __init__(
-        self, job: Job, compute: Compute, held: dict[Any, Any], watched: Sequence[GlobalTensor], excess: float
+        self,
+        job: Job,
+        compute: Compute,
+        held: dict[Any, Any],
+        watched: Sequence[GlobalTensor],
+        excess: float,
+        before: Callable[[], None],
     ) -> None:
-        """`held` are its inputs, of which the `watched` are no copies. The results pass the limit by `excess` bytes."""
+        """`held` are its inputs, of which the `watched` are no copies. The results pass the limit by `excess` bytes.
+
+        `before` is called when they are about to be computed.
+        """
+        self._before = before
         self._job, self._compute, self._held, self._excess = job, compute, held, excess
         self._watched = list(map(watch, watched))
         self._shards: dict[int, Tensor] | None = None
@@ -38,9 +57,10 @@ class Unread:
     def shard(self, position: int) -> Tensor:
         if self._shards is None:
             self._check()
+            self._before()
             with modes.unwatched(), torch.inference_mode(self._is_inference), torch.no_grad():
                 self._shards = dict(self._compute(self._held))
-            self._held, self._watched = {}, []
+            self._held, self._watched, self._before = {}, [], lambda: None
         return self._shards.pop(position)
 
     def _check(self) -> None:

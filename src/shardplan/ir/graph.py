@@ -70,6 +70,8 @@ class Graph:
     """For the arguments that are global tensors. The rest are whole on every rank."""
     plain: frozenset[int] = frozenset()
     """The positions in `outputs` that are handed over whole, as plain tensors."""
+    reads_outputs: bool = False
+    """Whether all outputs are known to be used, so that none may be left to be computed later."""
     tangents: Mapping[int, int] = field(default_factory=dict)
     """For each position in `outputs` that the backward starts from, the value of its gradient."""
     gradients: Mapping[int, int] = field(default_factory=dict)

@@ -70,7 +70,7 @@ def draft_of(graph: Graph, sites: Sequence[Site], answer: Answer, pricing: Prici
     inputs = {value: layout_of[value] for value in graph.inputs}
     sharding = GraphSharding({site.index: s for site, s in chosen if site.role is Role.OP}, inputs, outputs)
     step = lower_step(graph, sharding, pricing.mesh, pricing.machine, plan.compressed)
-    return Draft(plan, step, sites, pricing, range(len(outputs)))
+    return Draft(plan, step, sites, pricing, () if graph.reads_outputs else range(len(outputs)))
 
 
 class Draft:

@@ -32,9 +32,11 @@ from shardplan.program.instructions import (
 )
 from shardplan.program.loops import Looped, with_loops
 from shardplan.program.lowering import LoweredStep
+from shardplan.program.microbatches import batch_region
 from shardplan.program.phases import Phases, split_phases
-from shardplan.program.regions import Body, Region, batch_region, is_product, light_values, wide_regions
+from shardplan.program.regions import Body, Region, is_product, light_values
 from shardplan.program.time_axis import shard_bytes
+from shardplan.program.wide_regions import wide_regions
 
 _SMALLER = 2
 """What is kept in place of an output must be so many times smaller."""
