@@ -108,7 +108,7 @@ def test_a_limit_is_refused_for_a_model_without_a_graph():
 def train_in_the_least_memory(make, strategy, limit):
     model, batch = make()
     parallel, plain = pair(model, batch, strategy=strategy, memory_limit=limit, microbatches=1)
-    assert sp.plan_of(parallel).recomputed
+    assert sp.plan_of(parallel).recomputed or sp.plan_of(parallel).recomputed_ops
     for _ in range(2):
         assert_same_step(parallel, plain, batch)
     if make is long_text:

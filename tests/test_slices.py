@@ -85,11 +85,12 @@ def test_any_model_and_any_number_of_rows(ranks, name, strategy, size, mesh, row
     assert ranks(size).run(train_in_microbatches, name, strategy, mesh, rows)[0]
 
 
-def other_batches():
+def other_batches(strategy):
     model, _ = models.llama(layers=1)
-    parallel, plain = pair(model, models.text(8), strategy="data", microbatches=4)
-    for rows, length in ((1, 7), (3, 5), (13, 9)):
+    parallel, plain = pair(model, models.text(8), strategy=strategy, microbatches=4)
+    for rows, length in ((1, 7), (3, 5)):
         assert_same_step(parallel, plain, models.text(rows, length))
+    assert loops_in(lambda: assert_same_step(parallel, plain, models.text(13, 9))) == [4]
     batch = models.text(6)
     own = {name: x.split([1, 5])[torch.distributed.get_rank()] for name, x in batch.items()}
     for model in (parallel, plain):
@@ -101,8 +102,9 @@ def other_batches():
         assert_near(parallel(**batch).logits, plain(**batch).logits)
 
 
-def test_batches_unlike_the_example(ranks):
-    ranks(2).run(other_batches)
+@pytest.mark.parametrize("strategy", ["auto", "data", "tensor"])
+def test_batches_unlike_the_example(ranks, strategy):
+    ranks(2).run(other_batches, strategy)
 
 
 class Contrastive(nn.Module):
@@ -293,7 +295,7 @@ class Shifted(nn.Linear):
         self.register_buffer("shift", torch.ones(5))
 
     def forward(self, x):
-        return (super().forward(x) + self.shift).tanh()
+        return (super().forward(x) + self.shift).sin()
 
 
 def change_data():

@@ -21,12 +21,13 @@ from shardplan.interpreter.kernels import Kernels
 from shardplan.ir.graph import Graph, GraphSharding
 from shardplan.ir.plan import WEIGHTS, PlanSpec
 from shardplan.layout.sbp import Layout
-from shardplan.planner.application import apply_plan
+from shardplan.planner.application import apply_plan, by_rows
 from shardplan.planner.memory import resting_bytes
-from shardplan.program.instructions import KEYS, Convert, Program, needed_for
+from shardplan.program.instructions import KEYS, Convert, Program, Sliced, needed_for
 from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.phases import Phases, backward_program
-from shardplan.program.slicing import backward_from_inputs, output_program, phases_of
+from shardplan.program.regions import MICROBATCH
+from shardplan.program.slicing import backward_from_inputs, output_program, phases_of, rows_of
 from shardplan.program.unsummed import without_last_sums
 from shardplan.program.uploads import with_uploads
 
@@ -55,7 +56,11 @@ class Template:
         self.stitched = stitch.stitch(self.tape, which)
         graph, sources = self.stitched.graph, self.stitched.sources
         layouts = {value: source.layout for value, source in zip(sources, self.tape.sources, strict=True)}
-        step = lower_under(plan, graph, {value: layout for value, layout in layouts.items() if layout})
+        given = {value: layout for value, layout in layouts.items() if layout}
+        step = lower_under(plan, graph, given)
+        if plan.microbatches > 1 and (rows := rows_of(step, plan)) and rows.is_blocked_by_layouts:
+            self._plan = plan = by_rows(plan, graph)
+            step = lower_under(plan, graph, given)
         has_views = any(output.is_view for output in self.tape.outputs)  # Making one would read its base.
         deferrable = [at for at, output in enumerate(self.tape.outputs) if output.target is None and not has_views]
         fitted = None
@@ -69,6 +74,9 @@ class Template:
         self.growth, self._is_sliced = 0.0 if plan.defers_outputs else growth, plan.is_sliced
         """The factor by which the tensors of a tape that it serves may be larger."""
         phases, self.sharding = phases_of(step, plan, deferrable, target.device), step.sharding
+        loops = (each.action for each in phases.forward.instructions if each.origin.module == MICROBATCH)
+        if max((each.count for each in loops if isinstance(each, Sliced)), default=1) < plan.microbatches:
+            self.growth = min(self.growth, 1.0)  # It has too few rows for all of them.
         orders = [None if output.is_view else output.meta.order for output in self.tape.outputs]
         self.later, self._planned = self._later(step, plan, phases), (step, phases.backward)
         self.forward = Forward(step, phases, self._target, sources, orders, self.later)

@@ -25,7 +25,7 @@ from shardplan.layout.strides import memory_order
 from shardplan.program.instructions import KEYS, Action, Convert, Program, Register
 from shardplan.program.lowering import LoweredStep
 from shardplan.program.passes import finalize
-from shardplan.program.phases import Phases, recomputed_from
+from shardplan.program.phases import Phases, copied_for, recomputed_from
 from shardplan.program.resizing import Resizing
 from shardplan.program.time_axis import shard_bytes
 
@@ -165,9 +165,7 @@ class Forward(_Phase):
         for at, is_shared in zip(handed, shared, strict=False):
             fields = {"order": orders[at], "plain": at in graph.plain, "shared": is_shared}
             self._gives[at] = self._port(graph.outputs[at], sharding.outputs[at], **fields)
-        again = recomputed_from(graph, phases.backward, step.mesh) - {*graph.layouts, *graph.parameters.values()}
-        self._copied = [step.inputs[value] for value in sources if value in again]
-        """Plain tensors that the backward computes from again. Nothing would tell of a write to their `data`."""
+        self._copied = [step.inputs[value] for value in copied_for(graph, phases.backward, step.mesh)]
         self.saved, self.owner = phases.saved, phases.forward.owners
         self.output_memories = {
             at: self.owner.get(step.outputs[at], step.outputs[at])

@@ -5,6 +5,7 @@ Every signature is right, so a poor choice here costs only time. All ranks make 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -12,7 +13,7 @@ from shardplan.ir.graph import Graph, GraphSharding
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import Layout, replicated
 from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
-from shardplan.planner.options import useful_splits
+from shardplan.planner.options import options_for, useful_splits
 from shardplan.planner.sites import Role, sites_of
 
 
@@ -59,6 +60,17 @@ def apply_plan(
             outputs[site.index] = signature.inputs[0]
     handed_over = [outputs.get(position, layout_of[value]) for position, value in enumerate(graph.outputs)]
     return GraphSharding(signatures, given, handed_over)
+
+
+def by_rows(plan: PlanSpec, graph: Graph) -> PlanSpec:
+    """With the same layouts, but with each op that has the batch's rows split by them."""
+    sites = sites_of(graph)
+    choices = {
+        site.place: (site.call, (options[0],) * plan.mesh.ndim)
+        for site, options in zip(sites, options_for(graph, sites, "data", {}), strict=True)
+        if site.role is Role.OP and len(options) == 1
+    }
+    return dataclasses.replace(plan, choices=choices)
 
 
 def _adapt(choice: Choice, bound: BoundRule, at_hand: Sequence[Choice], useful: Sequence[Split]) -> Choice:

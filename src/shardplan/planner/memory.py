@@ -23,7 +23,7 @@ from shardplan.program.instructions import (
 )
 from shardplan.program.liveness import lifetimes
 from shardplan.program.lowering import LoweredStep
-from shardplan.program.phases import Phases, recomputed_from
+from shardplan.program.phases import Phases, copied_for
 from shardplan.program.slicing import output_program
 from shardplan.program.time_axis import with_meshes
 
@@ -89,8 +89,7 @@ def forecast_memory(
     handed = (register for at, register in enumerate(step.outputs) if at not in phases.deferred)
     outputs = {forward.owner(register) for register in (*handed, *phases.kept)} - phases.inputs
     given = sum(size(step.inputs[value]) for value in (*graph.arguments, *graph.constants))
-    again = recomputed_from(graph, phases.backward, step.mesh) - graph.layouts.keys()
-    given += sum(size(step.inputs[value]) for value in graph.arguments if value in again)  # Those are copied.
+    given += sum(size(step.inputs[value]) for value in copied_for(graph, phases.backward, step.mesh))
     for position, kept in phases.deferred.items():  # Copies of a head's weights.
         if kept:
             given += sum(size(each) for each in output_program(step, plan, [position], kept).inputs if each not in kept)

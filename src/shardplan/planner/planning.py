@@ -22,6 +22,7 @@ from shardplan.planner.fitting import fastest_plan
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.sites import Role, sites_of
 from shardplan.program.lowering import lower_step
+from shardplan.program.regions import Region
 from shardplan.program.slicing import rows_of
 from shardplan.units import size_at_least, size_text, time_text
 
@@ -59,22 +60,26 @@ def best_plan(
         return excess, len(plan.offloaded), plan.forecast.step_time / _GAIN_FOR_AN_AXIS**plan.mesh.ndim
 
     best = min((_fastest(graph, mesh, machine, config, pins_on(mesh)) for mesh in meshes), key=rank)
-    if (config.microbatches or 1) > 1:
-        _check_microbatches(graph, best)
+    if (is_fixed := (config.microbatches or 1) > 1) or rank(best)[0] or best.recomputed:
+        rows = _rows(graph, best)
+        if rows and rows.is_blocked_by_layouts and config.strategy == "auto":
+            configs = (dataclasses.replace(config, strategy=each) for each in ("data", "zero"))
+            others = [_fastest(graph, best.mesh, machine, each, pins_on(best.mesh)) for each in configs]
+            best = dataclasses.replace(min(others + [best] * (not is_fixed), key=rank), strategy="auto")
+        elif is_fixed and rows and rows.meeting and not (rows.is_useful or rows.is_blocked_by_layouts):
+            action, module = rows.meeting.action, rows.meeting.origin.module or "the model"
+            raise ShardplanError(
+                f"microbatches={best.microbatches} can't be kept: {action} in `{module}` needs all rows at once, and "
+                "most of the model comes after it. Leave out microbatches=, and give a memory_limit."
+            )
     if limit and best.forecast.peak_memory > limit:
         raise _nothing_fits(graph, best, config, limit)
     return best
 
 
-def _check_microbatches(graph: Graph, plan: PlanSpec) -> None:
+def _rows(graph: Graph, plan: PlanSpec) -> Region | None:
     sharding = apply_plan(plan, graph, {value: plan.layouts[name] for name, value in graph.parameters.items()})
-    rows = rows_of(lower_step(graph, sharding, plan.mesh, plan.machine, plan.compressed), plan)
-    if rows and not rows.is_useful and rows.meeting:
-        origin, action = rows.meeting.origin, rows.meeting.action
-        raise ShardplanError(
-            f"microbatches={plan.microbatches} can't be kept: {action} in `{origin.module or 'the model'}` needs all "
-            "rows at once, and most of the model comes after it. Leave out microbatches=, and give a memory_limit."
-        )
+    return rows_of(lower_step(graph, sharding, plan.mesh, plan.machine, plan.compressed), plan)
 
 
 def replan_ops(saved: PlanSpec, graph: Graph, config: Config) -> PlanSpec:

@@ -13,6 +13,7 @@ from shardplan.program.instructions import KEYS, Compute, Instruction, Program, 
 from shardplan.program.lowering import LoweredStep
 from shardplan.program.time_axis import with_meshes
 
+_SMALL = 1 << 14
 ModuleRun = tuple[str, ...]
 """Modules that are recomputed together."""
 
@@ -98,6 +99,14 @@ def recomputed_from(graph: Graph, backward: Program, mesh: Mesh) -> set[int]:
         elif index in nodes:
             found.update(source[value] for value in node.inputs if value in source)
     return found
+
+
+def copied_for(graph: Graph, backward: Program, mesh: Mesh) -> list[int]:
+    """The plain tensors among those, as nothing would tell of a write to their `data`; but not a large batch."""
+    again = recomputed_from(graph, backward, mesh) - graph.layouts.keys()
+    specs = {value: graph.values[value] for value in graph.arguments}
+    rows = next((spec.shape[:1] for spec in specs.values() if spec.ndim), ())
+    return [v for v, spec in specs.items() if v in again and (spec.shape[:1] != rows or spec.numel <= _SMALL)]
 
 
 def _copies(step: LoweredStep, forward: Program, names: Collection[str]) -> dict[Register, Reason]:

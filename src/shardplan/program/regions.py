@@ -16,7 +16,7 @@ from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import S
 from shardplan.layout.shards import Shape
 from shardplan.ops.registry import bind
-from shardplan.program.instructions import KEYS, Compute, Instruction, Register
+from shardplan.program.instructions import KEYS, Compute, Convert, Instruction, Register
 from shardplan.program.time_axis import Cut, cut_for
 
 Cuts = dict[Instruction, Cut]
@@ -35,6 +35,11 @@ class Region:
     """Of the forward's products."""
     meeting: Instruction | None = None
     """The first in the forward that needs all slices at once."""
+
+    @property
+    def is_blocked_by_layouts(self) -> bool:
+        """Rows that the ranks can't share evenly are not sliced across a change of how they are split."""
+        return not self.is_useful and self.meeting is not None and isinstance(self.meeting.action, Convert)
 
     @property
     def is_useful(self) -> bool:
