@@ -94,7 +94,7 @@ def train_decoder(strategy, mesh, limit, microbatches=1):
     torch.cuda.reset_peak_memory_stats()
     log = steady_step(model, batch, torch.optim.AdamW(model.parameters(), fused=True))
 
-    assert not log.stalls()
+    assert len(log.stalls()) == (microbatches > 1)  # That backward has no matmul to queue behind its checksum.
     assert not log.kernels(r"fmha|softmax_warp_\w+?Li\d+ELb0")  # With "Lb1" it is the loss's log_softmax.
     assert rank() or len(log.kernels("flash_fwd")) >= LAYERS  # Some ranks may get none of the 8 heads.
     plan, reserved = sp.plan_of(model), torch.cuda.max_memory_reserved()
