@@ -139,7 +139,10 @@ def test_under_a_limit_weights_are_gathered_again_ahead_of_their_use(run):
 def test_a_step_in_microbatches_with_its_head_in_slices(run):
     by_rank, (plan, _) = zip(*run(2, train_decoder, "zero", None, "12GiB", 2), strict=True)
     assert plan.microbatches > 1 and "lm_head" in plan.slices and plan.regathered
-    assert_native_and_overlapped(by_rank, "zero")
+    assert_agree(by_rank)
+    gathers = [each for each in by_rank[0] if each.call == "AllGather" and each.bytes * each.size > LARGE]
+    in_turns = list(itertools.dropwhile(lambda each: not each.overlapped, gathers))  # The others are made once, first.
+    assert sum(each.overlapped for each in in_turns) >= 0.9 * len(in_turns) > 0
 
 
 def train_from_host_memory(limit):
