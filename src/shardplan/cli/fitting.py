@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from shardplan.errors import NoPlanFits
+from shardplan.ir.plan import STATE, WEIGHTS
 from shardplan.layout.mesh import Mesh
 
 _MOST_TRIES = 5
 _MOST_RANKS = 1 << 12
-_STATE = ("parameters", "optimizer state", "gradients")
+_STATE = (WEIGHTS, STATE, "gradients")
 
 Attempt = Callable[[Mesh, int | None], object]
 """Plans for a mesh and a length, or raises `NoPlanFits`."""

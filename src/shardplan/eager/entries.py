@@ -14,6 +14,7 @@ from shardplan._torch import schema
 from shardplan._torch.fake import DEPENDS_ON_VALUES, REFUSALS, results_of
 from shardplan._torch.schema import Op
 from shardplan.comm.job import JobMesh
+from shardplan.comm.transfer import HALF
 from shardplan.eager.global_tensor import GlobalTensor, job_mesh_of, wrap
 from shardplan.eager.meshes import MeshChange
 from shardplan.eager.meta import global_meta_of
@@ -38,7 +39,6 @@ _log = logging.getLogger(__name__)
 # Only for larger operands is a new split worth more than the collectives that it may cause later.
 _WORTH_SPLITTING_BYTES = 1 << 18
 _MOST_SIGNATURES = 64
-_HALF = (torch.float16, torch.bfloat16)
 _DIFFERENCES = (aten.sub.Tensor, aten.rsub.Tensor)
 _SUMS = (aten.mm.default, aten.addmm.default, aten.sum.default, aten.mean.default, aten.linalg_vector_norm.default)
 
@@ -128,7 +128,7 @@ def _rounds_twice(call: Call, bound: BoundRule, signature: Signature, device: to
 
     One process sums in float32 and rounds once. Muon's iteration magnifies the difference several hundred times.
     """
-    if call.op not in _SUMS or call.kwargs.get("dtype") or bound.outputs[0].dtype not in _HALF:
+    if call.op not in _SUMS or call.kwargs.get("dtype") or bound.outputs[0].dtype not in HALF:
         return False
     operands = sum(spec.numel for spec in bound.inputs)
     cheap = bound.rule.kind != "matmul" or (device.type == "cpu" and operands <= 32 * bound.outputs[0].numel)

@@ -18,7 +18,7 @@ from shardplan.executor.replay import Replay, is_replayable
 from shardplan.executor.unread import Habits, Unread
 from shardplan.interpreter.kernels import Kernels, in_memory_order
 from shardplan.interpreter.loop import Kernel, Loop
-from shardplan.layout.rule import TensorSpec
+from shardplan.layout.rule import TensorSpec, shard_bytes
 from shardplan.layout.sbp import Layout
 from shardplan.layout.shards import Shape
 from shardplan.layout.strides import memory_order
@@ -27,7 +27,6 @@ from shardplan.program.lowering import LoweredStep
 from shardplan.program.passes import finalize
 from shardplan.program.phases import Phases, copied_for, recomputed_from
 from shardplan.program.resizing import Resizing
-from shardplan.program.time_axis import shard_bytes
 
 Held = dict[Register, Any]
 

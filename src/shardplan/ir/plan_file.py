@@ -22,7 +22,7 @@ from shardplan.layout.shards import check_layout
 from shardplan.layout.signatures import Choice, Linear, Split
 from shardplan.units import size_text
 
-_SETTINGS: tuple[str, ...] = (
+_SETTINGS = (
     "strategy",
     "optimizer",
     "regathered",
@@ -30,8 +30,13 @@ _SETTINGS: tuple[str, ...] = (
     "compressed",
     "obstacle",
     "memory_limit",
+    "recomputed_ops",
+    "microbatches",
+    "slice_bytes",
+    "defers_outputs",
+    "offloaded",
+    "autocast",
 )
-_SETTINGS += ("recomputed_ops", "microbatches", "slice_bytes", "defers_outputs", "offloaded", "autocast")
 _FIGURES = tuple(each.name for each in fields(Forecast) if each.name != "fixed_strategies")
 _TYPES = get_type_hints(PlanSpec, include_extras=True) | get_type_hints(Forecast, include_extras=True)
 _OTHERS = ("mesh", "step_time", "comparison", "parameters", "machine", "choices")

@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from shardplan.layout.shards import Shape
+from shardplan.layout.mesh import Mesh
+from shardplan.layout.sbp import Layout
+from shardplan.layout.shards import Shape, local_shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,10 @@ class TensorSpec:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+
+def shard_bytes(spec: TensorSpec, layout: Layout, mesh: Mesh) -> int:
+    return math.prod(local_shape(spec.shape, layout, mesh)) * spec.dtype.itemsize
 
 
 class LocalSizes:

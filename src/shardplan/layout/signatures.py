@@ -86,6 +86,10 @@ class BoundRule:
         self._splits_for: dict[tuple[int, S], Split | None] = {}
         self._signatures: dict[tuple[tuple[Choice, ...], Mesh], Signature | None] = {}
 
+    @property
+    def is_product(self) -> bool:
+        return self.rule.kind in ("matmul", "conv")
+
     def sbps(self, choice: Choice) -> tuple[SBP, ...]:
         """The SBP of each tensor on an axis where `choice` is made."""
         if choice not in self._sbps:

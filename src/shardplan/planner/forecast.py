@@ -16,6 +16,7 @@ from shardplan.ir.graph import Graph, GraphSharding
 from shardplan.ir.plan import STATE, WEIGHTS, Forecast, PlanSpec
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
+from shardplan.layout.rule import shard_bytes
 from shardplan.layout.sbp import B, Layout, S, replicated
 from shardplan.layout.shards import Shape
 from shardplan.ops.registry import bind
@@ -29,7 +30,7 @@ from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.passes import finalize
 from shardplan.program.regions import MICROBATCH
 from shardplan.program.slicing import phases_of, rows_of
-from shardplan.program.time_axis import ports, shard_bytes, with_meshes
+from shardplan.program.time_axis import ports, with_meshes
 from shardplan.program.uploads import with_uploads
 
 

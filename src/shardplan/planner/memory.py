@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from shardplan.ir.plan import STATE, WEIGHTS, PlanSpec
 from shardplan.kernels.bags import BAGS, BAGS_BACKWARD
 from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.shards import local_shape
+from shardplan.layout.rule import shard_bytes
 from shardplan.program.footprint import Span, curve_of, hidden_bytes, largest_in_turns, spans_of
 from shardplan.program.instructions import (
     SUMMED,
@@ -58,8 +57,7 @@ def sizer(step: LoweredStep) -> Callable[[Register], int]:
         if register.role not in ("", SUMMED, UPLOADED):
             return 0
         spec = step.graph.values[register.value]
-        entries = math.prod(local_shape(spec.shape, register.layout, step.mesh))
-        return entries * spec.dtype.itemsize + kept.get(register._replace(copy=0), 0)
+        return shard_bytes(spec, register.layout, step.mesh) + kept.get(register._replace(copy=0), 0)
 
     return size
 

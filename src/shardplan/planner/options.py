@@ -44,7 +44,7 @@ def useful_splits(graph: Graph, sites: Sequence[Site], layouts: Mapping[str, Lay
             queue.extend((value, sbp) for value, sbp in pairs if isinstance(sbp, S))
 
     for number, site in enumerate(sites):
-        if site.bound.rule.kind in ("matmul", "conv") or site.bound.summed or site.bound.exchanged:
+        if site.bound.is_product or site.bound.summed or site.bound.exchanged:
             for split in site.bound.splits:
                 add(number, split)
     while queue:

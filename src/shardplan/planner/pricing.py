@@ -12,9 +12,8 @@ from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES, OPTIMIZERS
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import RouteStep, route
-from shardplan.layout.rule import TensorSpec
+from shardplan.layout.rule import TensorSpec, shard_bytes
 from shardplan.layout.sbp import Layout, P
-from shardplan.layout.shards import local_shape
 from shardplan.layout.signatures import Compressed, Signature
 from shardplan.planner.sites import Role, Site
 
@@ -46,7 +45,7 @@ class Pricing:
         return other
 
     def bytes(self, spec: TensorSpec, layout: Layout) -> int:
-        return math.prod(local_shape(spec.shape, layout, self.mesh)) * spec.dtype.itemsize
+        return shard_bytes(spec, layout, self.mesh)
 
     def compute(self, site: Site, signature: Signature) -> float:
         """An op's arithmetic, or the optimizer's on a parameter, with the time to get memory from the system.

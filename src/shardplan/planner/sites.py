@@ -107,7 +107,7 @@ def _op_sites(graph: Graph) -> list[Site]:
         counts[key] += 1
         # A module's second matmul is the same one in any graph. Its fifth view is so only if all its ops agree.
         # A random op's place is as steady, so that a forward that is run again draws the same numbers.
-        steady = bound.rule.kind in ("matmul", "conv") or node.draw is not None
+        steady = bound.is_product or node.draw is not None
         program = "" if steady else programs[node.module, node.backward]
         part = f"{'backward' if node.backward else 'forward'} {names[node.call.op]} {counts[key]} {program}"
         family = (_unnumbered(node.module + "." * (node.module in parents)), part, node.call)

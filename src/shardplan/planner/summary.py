@@ -24,9 +24,9 @@ def summary(graph: Graph, sites: Sequence[Site], signatures: Sequence[Signature]
     """Fields of the forecast."""
     first = graph.values[graph.arguments[0]] if graph.arguments else None
     shape = first.shape if first else ()
-    products = [x for x in zip(sites, signatures, strict=True) if x[0].bound.rule.kind in ("matmul", "conv")]
-    alone, machine = Mesh(1), plan.machine
-    work = {site.index: site.bound.work(Signature((None,), *_whole(site)), alone) for site, _ in products}
+    products = [x for x in zip(sites, signatures, strict=True) if x[0].bound.is_product]
+    machine = plan.machine
+    work = {site.index: _whole_work(site) for site, _ in products}
     gain = {
         site.index: machine.half_precision_gain if site.bound.inputs[0].dtype.itemsize == 2 else 1
         for site, _ in products
@@ -44,10 +44,10 @@ def summary(graph: Graph, sites: Sequence[Site], signatures: Sequence[Signature]
     }
 
 
-def _whole(site: Site) -> tuple[Any, Any]:
-    signature = site.bound.signature((None,), Mesh(1))
+def _whole_work(site: Site) -> float:
+    signature = site.bound.signature((None,), alone := Mesh(1))
     assert signature is not None
-    return signature.inputs, signature.outputs
+    return site.bound.work(signature, alone)
 
 
 def _splits(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shardplan.comm.transfer import HALF
 from shardplan.layout.mesh import Mesh
+from shardplan.layout.rule import shard_bytes
 from shardplan.layout.sbp import P
 from shardplan.ops.registry import bind
 from shardplan.program.instructions import (
@@ -26,7 +27,7 @@ from shardplan.program.instructions import (
 )
 from shardplan.program.liveness import lifetimes
 from shardplan.program.schedule import staging_bytes
-from shardplan.program.time_axis import ports, shard_bytes, with_meshes
+from shardplan.program.time_axis import ports, with_meshes
 
 
 class Span(NamedTuple):

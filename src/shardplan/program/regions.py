@@ -83,7 +83,7 @@ def light_values(graph: Graph) -> set[int]:
 
 
 def is_product(instruction: Instruction) -> bool:
-    return isinstance(action := instruction.action, Compute) and bind(action.call).rule.kind in ("matmul", "conv")
+    return isinstance(action := instruction.action, Compute) and bind(action.call).is_product
 
 
 class Spread:

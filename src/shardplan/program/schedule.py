@@ -82,7 +82,7 @@ def _communicates(instruction: Instruction) -> bool:
 def _is_product(action: Action) -> bool:
     if isinstance(action, Sliced):
         return True
-    return isinstance(action, Compute) and bind(action.call).rule.kind in ("matmul", "conv")
+    return isinstance(action, Compute) and bind(action.call).is_product
 
 
 class _Collective(NamedTuple):

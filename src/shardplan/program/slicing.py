@@ -16,6 +16,7 @@ import torch
 
 from shardplan.ir.graph import Call
 from shardplan.ir.plan import PlanSpec
+from shardplan.layout.rule import shard_bytes
 from shardplan.layout.sbp import replicated
 from shardplan.layout.signatures import Signature
 from shardplan.ops.registry import aten
@@ -35,7 +36,6 @@ from shardplan.program.lowering import LoweredStep
 from shardplan.program.microbatches import batch_region
 from shardplan.program.phases import Phases, split_phases
 from shardplan.program.regions import Body, Region, is_product, light_values
-from shardplan.program.time_axis import shard_bytes
 from shardplan.program.wide_regions import wide_regions
 
 _SMALLER = 2

@@ -7,7 +7,6 @@ it cuts up what a rank already holds, and neither taking a slice nor collecting 
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import RouteStep, StepKind
 from shardplan.layout.rule import TensorSpec
 from shardplan.layout.sbp import SBP, B, Layout, P, S
-from shardplan.layout.shards import Shape, canonical, grid_of, local_shape, refine
+from shardplan.layout.shards import Shape, canonical, grid_of, refine
 from shardplan.layout.signatures import Choice, Split
 from shardplan.ops.calls import BY_POSITION
 from shardplan.ops.registry import bind
@@ -162,10 +161,6 @@ def with_meshes(program: Program, mesh: Mesh) -> Iterator[tuple[Instruction, Mes
         yield each, mesh
         if isinstance(each.action, Sliced):
             yield from with_meshes(each.action.body, mesh.with_axis(each.action.count))
-
-
-def shard_bytes(spec: TensorSpec, layout: Layout, mesh: Mesh) -> int:
-    return math.prod(local_shape(spec.shape, layout, mesh)) * spec.dtype.itemsize
 
 
 def taking(spec: TensorSpec, order: Shape, layout: Layout) -> Convert:

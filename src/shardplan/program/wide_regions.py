@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.rule import TensorSpec
+from shardplan.layout.rule import TensorSpec, shard_bytes
 from shardplan.layout.sbp import Layout, S
 from shardplan.layout.shards import Shape
 from shardplan.layout.signatures import Split
 from shardplan.ops.registry import bind
 from shardplan.program.instructions import Compute, Instruction, Register
 from shardplan.program.regions import Body, Region, Spread, block_counts
-from shardplan.program.time_axis import Cut, ports, shard_bytes
+from shardplan.program.time_axis import Cut, ports
 
 _WIDER = 1.5
 """A tensor is wide if it has so many times the entries of the one that a product makes it from."""
