@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 from support.kernels import Backend, threads
-from support.ranks import Ranks
+from support.ranks import DEVICE, Ranks
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported.
@@ -14,10 +14,15 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--all-ops", action="store_true", help="sweep all of PyTorch's OpInfo ops, not a seeded part")
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="the default device of the tests' ranks")
     parser.addoption("--kills", type=int, default=8, help="rounds of kills, beside a second writer and a reader")
     parser.addoption("--first-kill", type=int, default=0, help="the seed of the first of them")
     parser.addoption("--programs", type=int, default=60, help="how many random programs to compare with one process")
     parser.addoption("--first-program", type=int, default=0, help="the seed of the first of them")
+
+
+def pytest_configure(config):
+    os.environ[DEVICE] = config.getoption("--device")
 
 
 def pytest_collection_finish():

@@ -1,4 +1,4 @@
-"""The main job on CUDA. Each test uses every GPU at hand, on NCCL, and is skipped without one."""
+"""The main job on CUDA. Ranks use NCCL, and share a GPU if there are too few. Each test is skipped without one."""
 
 import copy
 import dataclasses
@@ -6,8 +6,19 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from support import models
-from support.compare import assert_near, assert_same_state, assert_same_step, each_strategy, pair, rank, whole_mesh
+from support.compare import (
+    STRATEGIES,
+    assert_near,
+    assert_same_gradients,
+    assert_same_state,
+    assert_same_step,
+    each_strategy,
+    pair,
+    rank,
+    whole_mesh,
+)
 from support.kernels import needs_gpu
 from support.shards import own_part
 
@@ -18,14 +29,13 @@ from shardplan.moe import experts
 pytestmark = needs_gpu
 
 
-@pytest.fixture
-def gpus(ranks):
-    return ranks(min(torch.cuda.device_count(), 4))
+@pytest.fixture(params=[1, 2, 3], ids=lambda size: f"{size}_ranks")
+def gpus(request, ranks):
+    return ranks(request.param)
 
 
 def own_gpu():
-    torch.backends.cudnn.allow_tf32 = False
-    return torch.device("cuda", rank())
+    return torch.device("cuda", rank() % torch.cuda.device_count())
 
 
 def train(name, strategy):
@@ -72,6 +82,38 @@ def attend_in_half_precision():
 
 def test_fused_attention_in_half_precision(gpus):
     gpus.run(attend_in_half_precision)
+
+
+def long_decoder(dropout=0.0):
+    """Its rows are long enough for attention's backward to add with atomics, in an order that varies."""
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=1000, num_hidden_layers=2, attention_dropout=dropout, **sizes)
+    ids = torch.randint(1000, (6, 1024)).to(own_gpu())
+    return transformers.LlamaForCausalLM(config).to(own_gpu()), {"input_ids": ids, "labels": ids}
+
+
+def train_under_autocast(strategy, padded):
+    model, batch = long_decoder()
+    if padded:
+        batch["attention_mask"] = (torch.arange(1024) < torch.tensor([[1024], [700], [3]] * 2)).long().to(own_gpu())
+    with torch.autocast("cuda", torch.bfloat16):
+        parallel, plain = pair(model, batch, strategy=strategy)
+    for _ in range(2):
+        for each in (parallel, plain):
+            each.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = each(**batch).loss
+            loss.backward()
+        assert_same_gradients(parallel, plain, tolerance=8 * torch.finfo(torch.bfloat16).eps)
+    return {name: sp.gather(p.grad).cpu() for name, p in parallel.named_parameters()}
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["full", "padded"])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "replicate"])
+def test_under_autocast_all_ranks_have_the_same_bits(gpus, strategy, padded):
+    first, *others = gpus.run(train_under_autocast, strategy, padded)
+    for each in others:
+        assert [name for name in first if not torch.equal(each[name], first[name])] == []
 
 
 def replay_a_compiled_step(strategy):

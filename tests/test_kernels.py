@@ -74,6 +74,6 @@ def test_the_triton_kernels_compile_for_nvidia_and_amd(tmp_path):
     assert done.returncode == 0, done.stderr
     assert Counter(done.stdout.splitlines()).keys() == {
         f"shardplan.kernels.{name}.gpu {target}"
-        for name in ("argmax", "dropout", "number_count")
+        for name in ("argmax", "cross_entropy", "dropout", "number_count")
         for target in (90, "gfx942")
     }

@@ -8,6 +8,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 import shardplan as sp
 from shardplan.kernels import library
+from shardplan.kernels.cross_entropy.gpu import gradient
 from shardplan.kernels.dropout.gpu import compare
 
 TARGETS = {"cubin": GPUTarget("cuda", 90, 32), "hsaco": GPUTarget("hip", "gfx942", 64)}
@@ -30,6 +31,7 @@ if __name__ == "__main__":
     compare(
         torch.zeros(3, dtype=torch.int32), torch.zeros(5, dtype=torch.int32), -7, torch.zeros(3, 5, dtype=torch.bool)
     )
+    gradient(torch.zeros(3, 5000, dtype=torch.bfloat16), torch.zeros(3), torch.zeros(3, dtype=torch.int64))
     sp.argmin(torch.zeros(2, 1000, 40, dtype=torch.bfloat16), 1, dtype=torch.int32)
     sp.argmin(torch.zeros(500, 19, dtype=torch.float64), 1)
     sp.number_count(torch.zeros(100, dtype=torch.int64), 8)

@@ -15,8 +15,18 @@ import cloudpickle
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH")])
 )
+# Or a library that asks for a GPU as it is imported would start CUDA in the fork server, whose children then can't.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+DEVICE = "SHARDPLAN_TESTS_DEVICE"
+"""The variable that names the ranks' default device."""
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "shardplan", "support.preload"])
+
+
+def nccl_variables(rank, size, gpus):
+    """NCCL stays on loopback. It lets ranks share a GPU if it takes them for different machines."""
+    own = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+    return own | ({"NCCL_HOSTID": f"rank-{rank}"} if size > gpus else {})
 
 
 def _serve(rank, size, store, connection, environment):
@@ -27,6 +37,12 @@ def _serve(rank, size, store, connection, environment):
 
     faulthandler.enable()
     torch.set_num_threads(1)
+    if gpus := torch.cuda.device_count():
+        os.environ.update(nccl_variables(rank, size, gpus))
+        torch.backends.cudnn.allow_tf32 = False
+    if os.environ.get(DEVICE) == "cuda":
+        torch.cuda.set_device(rank % gpus)
+        torch.set_default_device("cuda")
     if store:
         torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     while (job := connection.recv_bytes()) != b"":

@@ -19,7 +19,7 @@ from shardplan._torch import schema
 from shardplan._torch.fake import results_of
 from shardplan._torch.schema import Op
 from shardplan._torch.tracing import shadow
-from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
+from shardplan.kernels.cross_entropy.op import LOGITS_GRADIENT
 from shardplan.layout.shards import Shape
 from shardplan.layout.strides import dense_strides, extent, memory_order
 from shardplan.ops.calls import mapped

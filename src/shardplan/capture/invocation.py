@@ -10,8 +10,6 @@ import torch
 
 from shardplan._torch import modes
 
-_AUTOCAST_DEVICES = ("cpu", "cuda")
-
 
 class Slot(NamedTuple):
     number: int
@@ -50,9 +48,8 @@ class Settings(NamedTuple):
 
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
-    return tuple(
-        (kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
-    )
+    on_cpu = (("cpu", torch.get_autocast_dtype("cpu")),) if torch.is_autocast_enabled("cpu") else ()
+    return (*on_cpu, ("cuda", torch.get_autocast_dtype("cuda"))) if torch.is_autocast_enabled("cuda") else on_cpu
 
 
 class Invocation(NamedTuple):

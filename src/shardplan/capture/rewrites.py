@@ -12,7 +12,7 @@ from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.capture.errors import CaptureError
 from shardplan.kernels.argmax.op import DTYPES, TUNED
-from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
+from shardplan.kernels.cross_entropy.op import LOGITS_GRADIENT
 from shardplan.layout.strides import extent, is_dense, memory_order
 from shardplan.ops.losses import MEAN, NONE
 from shardplan.ops.registry import aten

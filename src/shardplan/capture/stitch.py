@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -105,6 +105,17 @@ def _sum_call(spec: TensorSpec) -> Call:
     return Call(aten.add.Tensor, (spec, spec), {}, (spec,))
 
 
+def _sharing_key(node: Node, inputs: tuple[int, ...], fragment: Graph, entry: Entry) -> Hashable | None:
+    """Equal for a forward's ops of which one will do.
+
+    Autocast casts an activation anew for each projection that reads it. Only sibling modules share such a cast, so that
+    it lives no longer, and is recomputed with its block.
+    """
+    if node.call.op is aten._to_copy.default and node.outputs[0] not in fragment.outputs:
+        return node.call, inputs, entry.module.rpartition(".")[0], entry.region
+    return (node.call, inputs) if node.call.op in _SHARED else None
+
+
 class _Builder:
     def __init__(self) -> None:
         self.values: list[TensorSpec] = []
@@ -118,7 +129,7 @@ class _Builder:
         self.fragments: dict[tuple[Traced, Tangents], None] = {}
         self.sums: set[Call] = set()
         self._constant_values: dict[int, int] = {}
-        self._shared: dict[tuple[Call, tuple[int, ...]], tuple[int, ...]] = {}
+        self._shared: dict[Hashable, tuple[int, ...]] = {}
         self._drawn: dict[tuple[tuple[int, int], Call], int] = {}
 
     def add_value(self, spec: TensorSpec, strides: Shape) -> int:
@@ -173,14 +184,14 @@ class _Builder:
         self, node: Node, fragment: Graph, entry: Entry, values: dict[int, int], indices: Sequence[int]
     ) -> None:
         call, inputs = node.call, tuple([self._value(value, fragment, values) for value in node.inputs])
-        is_shared = call.op in _SHARED and not node.backward
-        if is_shared and (call, inputs) in self._shared:
-            values.update(zip(node.outputs, self._shared[call, inputs], strict=True))
+        key = None if node.backward else _sharing_key(node, inputs, fragment, entry)
+        if key in self._shared:
+            values.update(zip(node.outputs, self._shared[key], strict=True))
             return
         outputs = tuple([self.add_value(fragment.values[value], fragment.strides[value]) for value in node.outputs])
         values.update(zip(node.outputs, outputs, strict=True))
-        if is_shared:
-            self._shared[call, inputs] = outputs
+        if key is not None:
+            self._shared[key] = outputs
         draw, same_rng_as = None, None if node.same_rng_as is None else indices[node.same_rng_as]
         if node.draw is not None:
             assert entry.key is not None

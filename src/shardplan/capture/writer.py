@@ -58,6 +58,8 @@ class Writer:
         self.checkpoint_writes = False
         """Whether a call in a region has written to a buffer."""
         self._count = 0
+        self._metas: dict[tuple[Any, bool], TensorMeta] = {}
+        """Of the global tensors that it has read."""
         self._memories: dict[Hashable, list[RealVariable]] | None = None
         """The real tensors by their memory, from when one is first written to."""
 
@@ -137,10 +139,10 @@ class Writer:
             raise RunFirst("reads memory that changes outside torch")
 
     def _add_source(self, x: Tensor) -> Variable:
-        layout = None
+        layout = meta = None
         if type(x) is GlobalTensor:
-            layout = x.sbp
-            if self._mesh is not None and x.mesh != self._mesh:
+            layout, meta = x.sbp, self._metas.get(known := (x._meta, x.requires_grad))
+            if self._mesh is not None and x.mesh is not self._mesh and x.mesh != self._mesh:
                 if x.mesh.ndim > 1 or self._mesh.ndim == 1:
                     raise CaptureError("is given a tensor on another mesh")
                 layout *= self._mesh.ndim
@@ -150,7 +152,10 @@ class Writer:
             raise CaptureError("is given a sparse, nested, quantized or lazily conjugated tensor")
         if self.writes_to(x):
             raise RunFirst("reads memory that it also writes to")
-        meta = meta_of(x, self._device if self._device and (x.ndim or x.is_meta) else None)
+        if meta is None:
+            meta = meta_of(x, self._device if self._device and (x.ndim or x.is_meta) else None)
+            if layout is not None:
+                self._metas[known] = meta
         variable = self.reals[id(x)] = RealVariable(self, self._count, meta, x, len(self.sources))
         self.sources.append(Source(self._count, meta, layout, self._name_of(x)))
         self._count += 1

@@ -27,6 +27,8 @@ def written_arguments(op: Op, named: Mapping[str, Any]) -> list[Tensor]:
 
 def count_plain_operands(job: Job, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Those that the op writes to stay this rank's own. A fused optimizer's many step counts follow its calls."""
+    if job.size == 1:
+        return
     named = schema.named_arguments(op, args, kwargs)
     read = (named[each.name] for each in schema.arguments(op) if not each.written and each.name != "state_steps")
     for x in tensors_in(read):

@@ -12,14 +12,15 @@ from torch import Tensor
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.comm.job import Job, JobMesh
+from shardplan.eager.aliasing import written
 from shardplan.eager.fallback import count_plain_operands, run_replicated, write_back, written_arguments
 from shardplan.eager.global_tensor import GlobalTensor, job_mesh_of, shard_of, wrap
 from shardplan.eager.meta import dense_meta, global_meta_of
 from shardplan.eager.plain import count_as_whole
 from shardplan.interpreter.kernels import in_memory_order
-from shardplan.layout.sbp import Layout, S, replicated, without_partial
+from shardplan.layout.sbp import Layout, P, S, replicated, without_partial
 from shardplan.layout.shards import Shape
-from shardplan.layout.strides import memory_order
+from shardplan.layout.strides import is_dense, memory_order
 from shardplan.ops.calls import mapped
 from shardplan.ops.reductions import join_norms
 from shardplan.ops.registry import aten
@@ -52,6 +53,8 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return None
     job = job_mesh.job
     count_plain_operands(job, op, args, kwargs)
+    if schema.is_mutable(op) and _run_where_they_lie(op, args, kwargs, lists, job_mesh):
+        return None
     apart = _left_as_terms(job, op, args)
     layouts = [
         row[0].sbp if id(row[0]) in apart else _common_layout(row, whole) for row in zip(*lists.values(), strict=True)
@@ -97,6 +100,50 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         )
         for x, like, layout in zip(results, firsts, layouts, strict=True)
     ]
+
+
+def _run_where_they_lie(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], lists: Mapping[int, list[Any]], job_mesh: JobMesh
+) -> bool:
+    """An optimizer's usual call, in which nothing has to move, with the least work for each tensor. False otherwise."""
+    firsts, name = next(iter(lists.values())), schema.base_name(op)
+    if name.startswith("_amp") or set(map(type, firsts)) != {GlobalTensor}:
+        return False
+    placements = [x._meta.placement for x in firsts]
+    if any(each.job_mesh is not job_mesh or P in each.layout for each in {x._meta for x in firsts}):
+        return False
+    local_args, arguments = list(args), schema.arguments(op)
+    for at, items in lists.items():
+        kinds = set(map(type, items))
+        if arguments[at].name == "state_steps" and kinds == {Tensor}:
+            continue
+        if kinds != {GlobalTensor} or [x._alias or x._meta.placement for x in items] != placements:
+            return False
+        local_args[at] = [x._local for x in items]
+    unwrapped = [local_args[at] for at, items in lists.items() if local_args[at] is not items]
+    if name.startswith("_fused") and not all(map(_lie_alike, *unwrapped)):
+        return False
+    whole = replicated(job_mesh.mesh.ndim)
+
+    def shard(x: Any) -> Any:
+        return shard_of(x, whole, job_mesh) if isinstance(x, GlobalTensor) else x
+
+    if any(isinstance(x, Tensor) and x.ndim for x in (*args, *kwargs.values())):
+        return False
+    op(*map(shard, local_args), **{keyword: shard(x) for keyword, x in kwargs.items()})
+    for at, items in lists.items():
+        if arguments[at].written:
+            torch.autograd.graph.increment_version(items)
+            for x in items:
+                written(x)
+    return True
+
+
+def _lie_alike(*row: Tensor) -> bool:
+    """Whether a kernel may walk the memory of all in step."""
+    if all(map(Tensor.is_contiguous, row)):
+        return row[0].numel() > 0
+    return len(set(map(Tensor.stride, row))) == 1 and is_dense(row[0].shape, row[0].stride())
 
 
 def _share_memory(tensors: Sequence[Tensor]) -> bool:
@@ -145,7 +192,8 @@ def norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None
         _join_on_axis(
             parts, [i for i, layout in enumerate(layouts) if isinstance(layout[axis], S)], order, job_mesh, axis
         )
-    return [wrap(x, global_meta_of(x, job_mesh, whole)) for x in parts]
+    metas = {kind: global_meta_of(x, job_mesh, whole) for kind, x in {(x.dtype, x.device): x for x in parts}.items()}
+    return [wrap(x, metas[x.dtype, x.device]) for x in parts]
 
 
 def _join_on_axis(parts: list[Tensor], split: list[int], order: float, job_mesh: JobMesh, axis: int) -> None:

@@ -316,8 +316,9 @@ def _as_gradient(grad: Tensor, leaf: GlobalMeta, compressed_axes: tuple[int, ...
     """A leaf's gradient lies as the leaf does, so that an optimizer's ops need no communication; or is left P."""
     layout, order = summed_on(compressed_axes, without_partial(leaf.layout)), memory_order(leaf.shape, leaf.strides)
     wanted = leaf if layout == leaf.layout else dense_meta(leaf.shape, grad, leaf.job_mesh, layout, order)
-    if isinstance(grad, GlobalTensor) and grad._meta is wanted and grad._alias is None:
-        if grad._local.permute(order).is_contiguous():
+    if isinstance(grad, GlobalTensor) and grad._meta.placement == wanted.placement and grad._alias is None:
+        is_alike = grad._meta is wanted or (not grad._meta.offset and grad._meta.lies_in(order))
+        if is_alike and grad._local.permute(order).is_contiguous():
             return grad
     if not isinstance(grad, GlobalTensor):
         count_as_whole(leaf.job_mesh.job, grad, "a global tensor's gradient")

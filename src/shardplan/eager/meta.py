@@ -28,6 +28,7 @@ class GlobalMeta:
         "layout",
         "mesh",
         "offset",
+        "placement",
         "shape",
         "strides",
         "wrapper_arguments",
@@ -46,6 +47,8 @@ class GlobalMeta:
         self.shape, self.strides, self.offset = shape, strides, offset
         self.dtype, self.device, self.layout = dtype, device, layout
         self.job_mesh, self.mesh = job_mesh, job_mesh.mesh
+        self.placement = shape, layout, job_mesh
+        """Equal for tensors whose shards hold the same positions."""
         # Each argument takes time to parse, so those that have their default values are left out.
         geometry = (None, None) if strides == dense_strides(shape) and not offset else (strides, offset)
         self.wrapper_arguments = (
@@ -55,6 +58,11 @@ class GlobalMeta:
             dtype,
             *(() if device.type == "cpu" else (torch.strided, device)),
         )
+
+    def lies_in(self, order: Shape) -> bool:
+        """Whether it is dense, with its dims in `order`. A dim of one entry may have any stride."""
+        dims = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in dims)
 
 
 _metas: WeakValueDictionary[tuple[Any, ...], GlobalMeta] = WeakValueDictionary()

@@ -203,11 +203,12 @@ def _reason_not_to_record(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str
 
 def _make_state_plain(model: nn.Module, wanted: Callable[[Tensor, bool], bool]) -> None:
     """Buffers and statistics that a forward leaves in its modules are whole, so that one rank alone may use them."""
-    for module in model.modules():
+    for module in modules.each_once(model):
         for table in (vars(module), buffers := modules.buffer_table(module)):
-            for name, x in [item for item in table.items() if type(item[1]) is GlobalTensor]:
-                if wanted(x, table is buffers):
-                    table[name] = gather(x)
+            if GlobalTensor in map(type, table.values()):
+                for name, x in list(table.items()):
+                    if type(x) is GlobalTensor and wanted(x, table is buffers):
+                        table[name] = gather(x)
 
 
 def _with_plain_scalars(returned: Any) -> Any:

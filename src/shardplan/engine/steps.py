@@ -144,7 +144,11 @@ class _Hashed:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hashed) and self._hash == other._hash and self._items == other._items
+        if not isinstance(other, _Hashed) or self._hash != other._hash:
+            return False
+        if self._items is not other._items and self._items == other._items:
+            other._items = self._items  # A cache compares several times for one look-up.
+        return self._items is other._items
 
 
 def _outline(tape: Tape) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from shardplan._torch.subclass import memory_number, memory_users
 from shardplan.comm.agreement import all_gather_ints
 from shardplan.comm.job import Job
 from shardplan.errors import ShardplanError
-from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
+from shardplan.kernels.cross_entropy.op import LOGITS_GRADIENT
 from shardplan.ops.registry import bind
 from shardplan.program.instructions import Action, Compute, Program, Sliced
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,7 +21,7 @@ class _Line(NamedTuple):
     """An instruction, with the `Free` that follows it."""
 
     kernel: int
-    inputs: list[int]
+    inputs: Callable[[list[Any]], Sequence[Any]]
     output: int | None
     """Set if there is exactly one."""
     outputs: list[int]
@@ -38,15 +39,16 @@ class Loop:
         slots = {register: slot for slot, register in enumerate([*program.inputs, *made])}
         numbers = {action: number for number, action in enumerate(program.actions)}
         self._lines: list[_Line] = []
+        last: dict[int, _Line] = {}
         for each in program.instructions:
             inputs, outputs = [slots[r] for r in each.inputs], [slots[r] for r in each.outputs]
             if isinstance(each.action, Free):
                 self._lines[-1].freed.extend(inputs)
             else:
                 only = outputs[0] if len(outputs) == 1 else None
-                self._lines.append(_Line(numbers[each.action], inputs, only, outputs, [], []))
+                self._lines.append(_Line(numbers[each.action], _picker(inputs), only, outputs, [], []))
+                last.update(dict.fromkeys((*inputs, *outputs), self._lines[-1]))
         self._outputs = [slots[register] for register in program.outputs]
-        last = {slot: line for line in self._lines for slot in (*line.inputs, *line.outputs)}
         for slot, count in Counter(self._outputs).items():
             if count == 1 and slot in last:
                 last[slot].finished.append(slot)
@@ -66,12 +68,12 @@ class Loop:
                     return_freed_memory()
                     unreturned = 0
                 if only is not None:
-                    held[only] = kernels[number](*[held[slot] for slot in arguments])
+                    held[only] = kernels[number](*arguments(held))
                 else:
-                    _store(held, results, kernels[number](*[held[slot] for slot in arguments]))
+                    _store(held, results, kernels[number](*arguments(held)))
                 if returns_memory:
                     ceiling.note_allocation(sum(_bytes(held[slot]) for slot in results))
-                if sinks and (sunk := [slot for slot in finished if slot in sinks]):
+                if finished and sinks and (sunk := [slot for slot in finished if slot in sinks]):
                     for slot in sunk:
                         sinks[slot](held[slot])
                     freed = [*freed, *sunk]
@@ -82,6 +84,12 @@ class Loop:
         if returns_memory and ceiling.is_passed():
             return_freed_memory()
         return [held[slot] for slot in self._outputs]
+
+
+def _picker(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 def _store(held: list[Any], slots: Sequence[int], results: Sequence[Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import methodcaller
 from typing import Any, Protocol
 
 import torch
@@ -20,7 +21,7 @@ from shardplan.layout.signatures import BoundRule, Signature, Split
 from shardplan.layout.strides import dense_strides
 from shardplan.ops.calls import mapped, may_draw
 from shardplan.ops.pointwise import is_pointwise
-from shardplan.ops.registry import kernel_overrides, tensor_arguments
+from shardplan.ops.registry import aten, kernel_overrides, tensor_arguments
 
 
 class Peers(Protocol):
@@ -159,13 +160,20 @@ def kernel(
             return lambda x, *_: _empty_views(x, shard.shapes)
         return lambda *_: zero_results(call.outputs, shard, device)
     if runs_the_op(bound, signature) and not (shard.is_limited and bound.rule.paired):  # Experts heed a limit.
-        return with_arguments(implementation(call.op), call)
+        return _cast(call) or with_arguments(implementation(call.op), call)
     local = bound.rule.local
     assert local is not None
     given = [item for _, item in tensor_arguments(call.op, schema.named_arguments(call.op, call.args, call.kwargs))]
     if all(isinstance(item, TensorSpec) for item in given):
         return lambda *tensors: local(shard, *tensors)
     return lambda *tensors: local(shard, *with_tensors(given, iter(tensors)))
+
+
+def _cast(call: Call) -> Callable[..., Any] | None:
+    """Under autocast a third of the ops are casts, and this way to one takes half the time."""
+    if call.op is aten._to_copy.default and call.kwargs.keys() == {"dtype"} and call.args != call.outputs:
+        return methodcaller("to", dtype=call.kwargs["dtype"])
+    return None
 
 
 def _are_empty_and_alike(bound: BoundRule, shard: Shard) -> bool:
@@ -217,7 +225,9 @@ def with_arguments(function: Callable[..., Any], call: Call) -> Callable[..., An
     leading = len(list(itertools.takewhile(lambda item: isinstance(item, TensorSpec), args)))
     rest = args[leading:]
     if next(specs_in((*rest, *kwargs.values())), None) is None:
-        return lambda *tensors: function(*tensors, *rest, **kwargs)
+        return (lambda *tensors: function(*tensors, *rest, **kwargs)) if rest or kwargs else function
+    if not leading and args and list(specs_in((*args, *kwargs.values()))) == args[0]:
+        return lambda *tensors: function(tensors, *args[1:], **kwargs)
 
     def run(*tensors: Tensor) -> Any:
         supply = iter(tensors)

@@ -107,6 +107,8 @@ def slice_(*, op: Op, named: Named, outputs: Outputs, dim: int, start: int | Non
         ends = (
             {"start": cut.start // block * shard.sizes.g, "end": cut.stop // block * shard.sizes.g} if block > 1 else {}
         )
+        if op is aten.slice.Tensor:
+            return op(*tensors, dim, ends.get("start", named["start"]), ends.get("end", named["end"]), step)
         return call_with(op, named, tensors, input_sizes=shard.shapes[0], **ends)
 
     return Rule(

@@ -34,7 +34,7 @@ def reshape(x: TensorSpec, *, outputs: Outputs) -> Rule:
         sizes={name: end // start for name, (start, end) in pieces.items()},
         linear_in=[{"x"}],
         kind="view",
-        local=lambda shard, x: x.reshape(shard.shapes[0]),
+        local=lambda shard, x: x.reshape(*shard.shapes[0] or [()]),
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES, OPTIMIZERS
 from shardplan.ir.plan import STATE, WEIGHTS, PlanSpec
 from shardplan.kernels.bags import BAGS, BAGS_BACKWARD
-from shardplan.kernels.cross_entropy import LOGITS_GRADIENT
+from shardplan.kernels.cross_entropy.op import LOGITS_GRADIENT
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.rule import shard_bytes
 from shardplan.program.footprint import Span, curve_of, hidden_bytes, largest_in_turns, spans_of

@@ -14,6 +14,7 @@ from functools import cache, partial
 
 import torch
 
+from shardplan.kernels.cross_entropy.op import LOGITS_GRADIENT
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.shards import local_shape
 from shardplan.layout.signatures import BoundRule, Split
@@ -55,7 +56,8 @@ def _kind(action: Action, mesh: Mesh, device_type: str) -> Hashable | None:
     if not isinstance(action, Compute) or action.draw is not None:
         return None
     bound, signature = bind(action.call), action.signature
-    if not is_memory_bound(action.call, bound) or bound.exchange_axes(signature):
+    gains = is_memory_bound(action.call, bound) or (action.call.op is LOGITS_GRADIENT and device_type == "cuda")
+    if not gains or bound.exchange_axes(signature):
         return None
     if device_type == "cpu" and _builds_a_mask(bound):
         return None

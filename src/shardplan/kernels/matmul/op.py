@@ -43,7 +43,7 @@ def _is_plain(x: Tensor) -> bool:
 
 def supports(a: Tensor, b: Tensor, ndim: int = 2, out: Tensor | None = None) -> bool:
     """Whether `product` is right and faster for these. No timing decides, so replicas and reruns get equal bits."""
-    if not (enabled() and a.ndim == ndim == b.ndim) or (out is not None and out.stride(-1) != 1):
+    if not (a.is_cpu and enabled() and a.ndim == ndim == b.ndim) or (out is not None and out.stride(-1) != 1):
         return False
     (*batch, m, k), (*other, depth, n) = a.shape, b.shape
     large = m >= LEAST[0] and k >= LEAST[1] and n >= LEAST[2] and a.numel() * n >= LEAST[3]

@@ -11,11 +11,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardplan.kernels.library import define
+from shardplan._torch.bindings import is_unwatched
+from shardplan.kernels.library import define, runs_triton
 from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.indexing import own_indices
 from shardplan.ops.kernel import Shard
-from shardplan.ops.registry import rule
+from shardplan.ops.registry import kernel_overrides, rule
 from shardplan.ops.samples import fractions, integers, sample
 
 _CHUNK = 1 << 17
@@ -29,20 +30,32 @@ def _run(
     wide, counted = torch.promote_types(logs.dtype, torch.float32), target != ignored
     target = target * counted
     scales = grad.to(wide) * (1 if weight is None else weight[target])
-    scales = scales.where(counted, 0)[:, None]
-    result = logs.new_empty(logs.shape)
-    height = max(1, _CHUNK // logs.shape[1] if logs.is_cpu else len(logs))
+    scales = scales.where(counted, 0)
+    if shard and "c" in shard.factors:
+        target, elsewhere = own_indices(shard, "c", target, shard.whole("c"))
+        target = target.masked_fill(elsewhere, -1)
+    if runs_triton(logs) and is_unwatched(logs) and logs.numel():
+        from shardplan.kernels.cross_entropy.gpu import gradient
+
+        return gradient(logs, scales, target)
+    return (_in_chunks if logs.is_cpu else _at_once)(logs, scales[:, None], target[:, None])
+
+
+def _at_once(logs: Tensor, scales: Tensor, labels: Tensor) -> Tensor:
+    """Inductor makes one pass of this, with the cast that follows."""
+    is_label = torch.arange(logs.shape[1], device=logs.device) == labels
+    return logs.to(scales.dtype).exp().add_(is_label, alpha=-1).mul_(scales).to(logs.dtype)
+
+
+def _in_chunks(logs: Tensor, scales: Tensor, labels: Tensor) -> Tensor:
+    wide, result, height = scales.dtype, logs.new_empty(logs.shape), max(1, _CHUNK // logs.shape[1])
     for part, own, out in zip(logs.split(height), scales.split(height), result.split(height), strict=True):
-        if part.is_cpu and part.dtype == torch.float32:  # torch's `exp` is MKL's, which is slow on other processors.
+        if part.dtype == torch.float32:  # torch's `exp` is MKL's, which is slow on other processors.
             torch.mul(part, 1 / math.log(2), out=out).exp2_().mul_(own)
         else:
             torch.mul(part.to(wide, copy=True).exp_(), own, out=out)
-    is_own = torch.ones_like(counted)
-    if shard and "c" in shard.factors:
-        target, elsewhere = own_indices(shard, "c", target, shard.whole("c"))
-        target, is_own = target.masked_fill(elsewhere, 0), ~elsewhere
-    at = target[:, None]
-    at_label = (logs.gather(1, at).to(wide).exp() - is_own[:, None].to(wide)) * scales
+    at = labels.clamp(min=0)
+    at_label = (logs.gather(1, at).to(wide).exp() - (labels >= 0).to(wide)) * scales
     return result.scatter_(1, at, at_label.to(result.dtype))
 
 
@@ -51,6 +64,7 @@ LOGITS_GRADIENT = define(
     partial(_run, None),
     lambda grad, logs, *_: logs.new_empty(logs.shape),
 )
+kernel_overrides[LOGITS_GRADIENT] = partial(_run, None)
 
 
 @rule(

@@ -1,0 +1,1 @@
+"""The gradient of cross-entropy by its logits."""
