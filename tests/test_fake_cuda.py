@@ -126,8 +126,8 @@ def test_a_decoders_step(run, size, mesh, strategy):
     by_rank, _ = zip(*run(size, train_decoder, strategy, mesh, None), strict=True)
     if size > 1 and strategy != "replicate":
         assert_native_and_overlapped(by_rank, strategy)
-    else:
-        assert not any(by_rank)
+    else:  # Replicas share the results of attention's backward, which vary from run to run.
+        assert {each.call for each in by_rank[0]} == ({"Broadcast"} if size > 1 else set())
 
 
 def test_under_a_limit_weights_are_gathered_again_ahead_of_their_use(run):

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -24,13 +25,17 @@ from support.compare import (
 from support.gpu_ways import taking_gpu_ways
 from support.stand_ins import attention_with_dropout
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import shardplan as sp
 from shardplan import B, P, S, dgc
 from shardplan._torch import inductor
+from shardplan.comm.default_job import default_job
 from shardplan.dgc import batches
 from shardplan.executor import replay
 from shardplan.moe import MoE, grouped
+from shardplan.ops import unsteady
+from shardplan.ops.registry import kernel_overrides
 
 
 def train(name, strategy, mesh):
@@ -70,6 +75,36 @@ def sum_in_float32():
 
 def test_half_precision_gradients_are_summed_in_float32(ranks):
     ranks(3).run(sum_in_float32)
+
+
+def round_apart(strategy, mesh, planned):
+    """Each rank's convolutions are off by their own amount, as those that add with atomics are."""
+
+    def noisy(op, *args):
+        return tree_map_only(torch.Tensor, lambda x: x * (1 + 1e-6 * rank()), op(*args))
+
+    ops = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
+    model, batch = models.unet()
+    parallel, plain = pair(model, batch, strategy=strategy, mesh=mesh)
+    with (
+        taking_gpu_ways(mesh),
+        mock.patch.object(unsteady, "DEVICE", "cpu"),
+        mock.patch.dict(kernel_overrides, {op: partial(noisy, op) for op in ops}),
+    ):
+        default_job().dispatch_entries.clear()
+        loss_of(parallel(*batch) if planned else type(parallel).forward(parallel, *batch)).backward()
+    loss_of(plain(*batch)).backward()
+    assert_same_gradients(parallel, plain)
+    return [sp.gather(p.grad) for p in parallel.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "shape", "planned"), [("replicate", (3,), True), ("tensor", (2, 2), True), ("replicate", (2,), False)]
+)
+def test_replicas_get_the_same_bits_from_kernels_that_vary(ranks, strategy, shape, planned):
+    first, *others = ranks(sp.Mesh(shape).size).run(round_apart, strategy, sp.Mesh(shape), planned)
+    for each in others:
+        torch.testing.assert_close(each, first, rtol=0, atol=0)
 
 
 def swap_an_expanded_shard():

@@ -11,6 +11,8 @@ import torch
 
 Geometry = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]
 _compiled: dict[tuple[str, tuple[Geometry, ...]], Callable[..., Any]] = {}
+_OPTIONS = {"emulate_precision_casts": True, "deterministic": True}
+"""Ranks that chose the order of a sum by timing it would round apart."""
 
 
 class CantCompile(Exception):
@@ -45,7 +47,7 @@ def compiled(function: Callable[..., Any], inputs: tuple[Geometry, ...]) -> Call
                 graph = make_fx(function)(*fakes)
             if (key := (graph.code, inputs)) not in _compiled:
                 try:
-                    _compiled[key] = inductor(graph, fakes, {"emulate_precision_casts": True})
+                    _compiled[key] = inductor(graph, fakes, _OPTIONS.copy())
                 except InductorError as error:
                     raise CantCompile(str(error).strip().partition("\n")[0]) from error
         return _compiled[key]

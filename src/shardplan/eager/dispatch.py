@@ -15,6 +15,7 @@ from shardplan._torch.schema import Op
 from shardplan._torch.subclass import same_memory
 from shardplan.comm import rng
 from shardplan.comm.job import Job
+from shardplan.comm.replicas import take_from_first
 from shardplan.eager import foreach, plain, special
 from shardplan.eager.aliasing import assign, converted_alias, written
 from shardplan.eager.entries import lookup_for
@@ -23,7 +24,7 @@ from shardplan.eager.global_tensor import GlobalTensor, become, job_mesh_of, wra
 from shardplan.eager.meta import global_meta_of
 from shardplan.errors import ShardplanError
 from shardplan.layout.sbp import replicated
-from shardplan.ops import registry
+from shardplan.ops import registry, unsteady
 from shardplan.ops.calls import declared_form, draws, mapped, may_draw, replayed_draw, tensors_in
 from shardplan.ops.pointwise import is_pointwise
 from shardplan.ops.registry import aten, entry_for
@@ -42,7 +43,7 @@ def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Ma
     try:
         run = _runners[id(op), registry.version]
     except KeyError:
-        run = _runners[id(op), registry.version] = _runner(op)
+        run = _runners[id(op), registry.version] = _steadied(_runner(op)) if unsteady.is_unsteady(op) else _runner(op)
     try:
         return run(args, kwargs)
     except Exception as error:  # Its cause may lie in this rank's shards alone.
@@ -80,6 +81,21 @@ def _runner(op: Op) -> Runner:
     if op is aten.native_batch_norm.default:
         return _updating_statistics(op, _pure(op))
     return _random(op) if may_draw(op) else _pure(op)
+
+
+def _steadied(inner: Runner) -> Runner:
+    """Only on the way to a gradient, as one rank alone may compute a metric from whole tensors."""
+
+    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        returned = inner(args, kwargs)
+        is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args))
+        for x in registry.as_sequence(returned) if is_trained or backward_number() != NO_BACKWARD else ():
+            if isinstance(x, GlobalTensor) and x.device.type == unsteady.DEVICE and unsteady.rounds(x.dtype):
+                groups = [x._job_mesh.group(axis, x.device) for axis in unsteady.replica_axes(x.sbp, x.mesh)]
+                take_from_first(groups, x._local)
+        return returned
+
+    return run
 
 
 def _pure(op: Op) -> Runner:

@@ -62,7 +62,7 @@ class DispatchEntry:
         device = next(meta.device for meta in self.metas if meta)
 
         program, action = lower_call(call, signature, layouts, [x.stride() for x in operands], mesh, draws)
-        kernels = Kernels(job_mesh, device)
+        kernels = Kernels(job_mesh, device, steadies=False)  # `dispatch` does, where a gradient needs it.
         self._mesh_changes = {
             index: MeshChange(tuple(x.shape), x.sbp[0], x.mesh, job_mesh)
             for index, x in enumerate(operands)

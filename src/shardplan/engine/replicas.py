@@ -60,7 +60,7 @@ def _compare(job: Job, named: Mapping[str, Tensor], checksums: Sequence[Callable
         raise ShardplanError(
             f"The replicas of {name} on {ranks_text(ranks)} have drifted apart{more}, so the ranks no longer train one "
             "model. Every rank must update the weights alike: with the same learning rate and schedule, and never "
-            "under `if rank == 0`. If they do, a kernel is not deterministic: call "
+            "under `if rank == 0`. If they do, a custom kernel may not be deterministic: call "
             "torch.use_deterministic_algorithms(True)."
         )
 

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan.comm import rng, transfers
+from shardplan.comm.group import Group
 from shardplan.comm.job import JobMesh
+from shardplan.comm.replicas import take_from_first
 from shardplan.comm.transfer import Finish, Transfer
 from shardplan.interpreter.compiled import Compiled, interpret
 from shardplan.interpreter.loop import Kernel
@@ -22,6 +24,7 @@ from shardplan.kernels.dropout.op import drawing
 from shardplan.layout.shards import Shape
 from shardplan.layout.signatures import Signature
 from shardplan.layout.strides import is_dense
+from shardplan.ops import unsteady
 from shardplan.ops.calls import BY_POSITION
 from shardplan.ops.kernel import Shard, kernel, overwriting_kernel
 from shardplan.ops.registry import as_sequence, bind
@@ -47,12 +50,19 @@ class Kernels:
     """Makes each action's kernel once. All ranks must ask for the same ones, as that may make process groups."""
 
     def __init__(
-        self, job_mesh: JobMesh, device: torch.device, earlier: Kernels | None = None, spare: int | None = None
+        self,
+        job_mesh: JobMesh,
+        device: torch.device,
+        earlier: Kernels | None = None,
+        spare: int | None = None,
+        steadies: bool = True,
     ) -> None:
         """With `earlier`, which has the kernels for other sizes, nothing new is compiled.
 
-        Under a memory limit, `spare` are the bytes of it that loops may use beyond their forecast.
+        Under a memory limit, `spare` are the bytes of it that loops may use beyond their forecast. Unless it
+        `steadies`, replicas keep their own results of the ops in `ops.unsteady`.
         """
+        self._steadies = steadies and device.type == unsteady.DEVICE
         self._job_mesh, self._device, self._spare = job_mesh, device, spare
         self._turns: dict[int, list[Kernels]] = {}
         self._compiled: dict[object, Kernel] = {}
@@ -121,6 +131,11 @@ class Kernels:
             key, number = action.draw
             numbers = (number, *rng.shard_number(signature.choices, self._job_mesh.coordinate))
             run = partial(_draw, run, key, numbers, self._device)
+        if self._steadies and unsteady.may_vary(call):
+            job_mesh = self._job_mesh
+            axes = (unsteady.replica_axes(layout, job_mesh.ranks or job_mesh.mesh) for layout in signature.outputs)
+            if any(replicas := [[job_mesh.group(axis, self._device) for axis in each] for each in axes]):
+                run = partial(_as_on_first, run, replicas)
         return run
 
     def shard(self, action: Compute) -> Shard:
@@ -158,6 +173,13 @@ def _present(run: Kernel, call: Call) -> Kernel:
 
 def _with_orders(run: Kernel, orders: Sequence[Shape], *tensors: Tensor) -> Any:
     return run(*map(in_memory_order, tensors, orders))
+
+
+def _as_on_first(run: Kernel, replicas: Sequence[Sequence[Group]], *inputs: Any) -> Any:
+    results = run(*inputs)
+    for groups, shard in zip(replicas, as_sequence(results), strict=True):
+        take_from_first(groups, shard)
+    return results
 
 
 def _draw(run: Kernel, key: int, numbers: tuple[int, ...], device: torch.device, *inputs: Any) -> Any:

@@ -15,6 +15,7 @@ from shardplan.layout.routes import RouteStep, route
 from shardplan.layout.rule import TensorSpec, shard_bytes
 from shardplan.layout.sbp import Layout, P
 from shardplan.layout.signatures import Compressed, Signature
+from shardplan.ops import unsteady
 from shardplan.planner.sites import Role, Site
 
 _COMPRESS_PASSES = 6
@@ -99,6 +100,11 @@ class Pricing:
         extra = sum(
             turns * self._fixed(latency := self.machine.link(self.mesh, axis)[0], False) - latency for axis in axes
         )
+        if site.may_vary and self.machine.device == unsteady.DEVICE:
+            for spec, layout in zip(site.bound.outputs, signature.outputs, strict=True):
+                for axis in unsteady.replica_axes(layout, self.mesh):
+                    latency, bandwidth = self.machine.link(self.mesh, axis)
+                    extra += turns * self._fixed(latency, False) + self.bytes(spec, layout) / bandwidth
         return site.bound.exchange_time(signature, self.mesh, self.machine) + extra
 
     def _fixed(self, latency: float, hidden: bool) -> float:

@@ -17,6 +17,7 @@ from shardplan.layout.sbp import without_partial
 from shardplan.layout.signatures import BoundRule, Signature, unsplit
 from shardplan.ops.pins import pinned_signature
 from shardplan.ops.registry import bind
+from shardplan.ops.unsteady import may_vary
 
 
 class Role(Enum):
@@ -47,6 +48,8 @@ class Site:
     """What it gives in the forward that the backward reads, itself or through a view."""
     pin: Signature | None = None
     """Its only signature, if the layout is given: by a global argument, or by hand in the forward."""
+    may_vary: bool = False
+    """As in `ops.unsteady`."""
 
 
 def sites_of(graph: Graph) -> list[Site]:
@@ -112,7 +115,8 @@ def _op_sites(graph: Graph) -> list[Site]:
         part = f"{'backward' if node.backward else 'forward'} {names[node.call.op]} {counts[key]} {program}"
         family = (_unnumbered(node.module + "." * (node.module in parents)), part, node.call)
         place, pin = f"{node.module} {part}", pinned_signature(node.call)
-        sites.append(Site(Role.OP, index, bound, node.inputs, node.outputs, place, calls[node.call], family, pin=pin))
+        fields = index, bound, node.inputs, node.outputs, place, calls[node.call], family
+        sites.append(Site(Role.OP, *fields, pin=pin, may_vary=may_vary(node.call)))
     return sites
 
 

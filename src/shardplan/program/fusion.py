@@ -18,6 +18,7 @@ from shardplan.kernels.cross_entropy.op import LOGITS_GRADIENT
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.shards import local_shape
 from shardplan.layout.signatures import BoundRule, Split
+from shardplan.ops import unsteady
 from shardplan.ops.kernel import is_memory_bound
 from shardplan.ops.registry import bind
 from shardplan.program.instructions import Action, Compute, Fused, Instruction, Program, Register, needed_for
@@ -58,6 +59,8 @@ def _kind(action: Action, mesh: Mesh, device_type: str) -> Hashable | None:
     bound, signature = bind(action.call), action.signature
     gains = is_memory_bound(action.call, bound) or (action.call.op is LOGITS_GRADIENT and device_type == "cuda")
     if not gains or bound.exchange_axes(signature):
+        return None
+    if device_type == unsteady.DEVICE and unsteady.may_vary(action.call):
         return None
     if device_type == "cpu" and _builds_a_mask(bound):
         return None
