@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -25,17 +26,17 @@ def resident(field: str) -> int:
 
 
 def save_and_load(name: str, folder: str) -> Iterator[list[tuple[float, int]]]:
-    """The seconds and the extra resident bytes of each."""
+    """The seconds and the extra resident bytes of each. Those of a save in the background end when it returns."""
     mesh = shardplan.Mesh(dist.get_world_size())
     state = {
         f"x{i}": shardplan.from_local(torch.rand(SHAPE[0] // 2, SHAPE[1]), mesh=mesh, sbp=shardplan.S(0))
         for i in range(COUNT)
     }
     if name == "Shardplan":
-        runs = [partial(each, folder, **state) for each in (shardplan.save, shardplan.load)]
+        runs = [partial(each, folder, **state) for each in (shardplan.save, shardplan.load, shardplan.save_async)]
     else:
         state = {key: shardplan.to_dtensor(x) for key, x in state.items()}
-        runs = [partial(each, state, checkpoint_id=folder) for each in (dcp.save, dcp.load)]
+        runs = [partial(each, state, checkpoint_id=folder) for each in (dcp.save, dcp.load, dcp.async_save)]
     while True:
         results = []
         for run in runs:
@@ -43,8 +44,11 @@ def save_and_load(name: str, folder: str) -> Iterator[list[tuple[float, int]]]:
             time.sleep(1)  # Whatever the last call has left to the system is not charged to this one.
             dist.barrier()
             before, start = resident("VmRSS"), time.perf_counter()
-            run()
-            results.append((time.perf_counter() - start, resident("VmHWM") - before))
+            returned = run()
+            seconds = time.perf_counter() - start
+            if isinstance(returned, Future):
+                returned.result()
+            results.append((seconds, resident("VmHWM") - before))
         yield results
 
 
@@ -59,13 +63,16 @@ def main() -> None:
         rounds = [{name: each.advance() for name, each in contenders.items()} for _ in range(options.rounds)]
         for each in contenders.values():
             each.close()
-    for index, action in enumerate(("save", "load")):
+    ours = {}
+    for index, action in enumerate(("save", "load", "save_async")):
         times = {}
         for name in contenders:
             times[name] = statistics.median(max(ranks[index][0] for ranks in each[name]) for each in rounds)
             extra = max(ranks[index][1] for each in rounds for ranks in each[name])
             print(f"  {action} {name:10}{times[name]:6.2f} s, {extra / 2**20:4.0f} MiB more")
         print(f"  speed {times['stock'] / times['Shardplan']:.2f}×")
+        ours[action] = times["Shardplan"]
+    print(f"save_async holds training up for {ours['save_async'] / ours['save']:.2f} of save's time")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 from support.kernels import Backend, threads
 from support.ranks import DEVICE, Ranks
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported.
 

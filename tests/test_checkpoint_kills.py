@@ -54,11 +54,19 @@ def on_rank_0(value):
     return values[0]
 
 
-def logged_save(path, log):
+def save_in_the_background(path, **objects):
+    """Training goes on meanwhile."""
+    saving = sp.save_async(path, **objects)
+    for _ in range(3):
+        sp.gather(objects["x0"].add_(1))
+    saving.result()
+
+
+def logged_save(path, log, save=sp.save):
     """A save's number is the time at which it began. The log has how and when it ended."""
     number = on_rank_0(time.monotonic_ns())
     try:
-        sp.save(path, **state(number))
+        save(path, **state(number))
         outcome = "saved"
     except sp.ShardplanError as error:
         if "Another job is saving" not in str(error):
@@ -69,11 +77,11 @@ def logged_save(path, log):
             file.write(f"{outcome} {number} {time.monotonic_ns()}\n")
 
 
-def save_until_killed(path, scratch, locks, victim, share):
+def save_until_killed(path, scratch, locks, victim, share, save):
     """The victim is killed after a `share` of a save's time."""
     for _ in range(2):
         start = time.perf_counter()
-        logged_save(scratch / "timing", os.devnull)
+        logged_save(scratch / "timing", os.devnull, save)
     seconds = time.perf_counter() - start
     if not rank():
         (scratch / "seconds").write_text(str(seconds))
@@ -82,7 +90,7 @@ def save_until_killed(path, scratch, locks, victim, share):
         threading.Timer(share * seconds, die).start()
     with file_system(locks):
         while True:
-            logged_save(path, scratch / "log")
+            logged_save(path, scratch / "log", save)
 
 
 def wait_for_the_start(scratch):
@@ -127,7 +135,8 @@ def test_kills_beside_a_second_writer_and_a_reader(ranks, tmp_path, request):
             saving = threads.submit(writer.run, save_beside, path, scratch, locks, chance.uniform(0, 3))
             loading = threads.submit(reader.run, load_beside, path, scratch, locks)
             try:
-                kill(save_until_killed, path, scratch, locks, chance.randrange(2), chance.uniform(0, 5))
+                save = save_in_the_background if seed % 2 else sp.save
+                kill(save_until_killed, path, scratch, locks, chance.randrange(2), chance.uniform(0, 5), save)
                 saving.result()
             finally:
                 (scratch / "stop").touch()

@@ -14,7 +14,7 @@ from support.compare import SLOW_CORES, assert_near, assert_same_step, pair
 from torch import nn
 
 import shardplan as sp
-from shardplan.api.example import rehearse
+from shardplan.api.example import Call, rehearse
 from shardplan.comm.default_job import default_job
 from shardplan.comm.job import Job
 from shardplan.comm.recorder import RecordingNetwork
@@ -54,7 +54,7 @@ def test_the_collectives_of_a_plan_for_512_ranks_pair_up():
     model, x = nn.TransformerEncoderLayer(64, 8, 260, dropout=0.0, batch_first=True), torch.zeros(130, 6, 64)
     mesh, pins = sp.Mesh((64, 8)), {"linear1.weight": (sp.B, sp.S(0)), "linear2.weight": (sp.S(0), sp.S(1))}
     plan = sp.plan(model, x, mesh=mesh, machine=SLOW_CORES, pins=pins)
-    graph = rehearse(model, ((x,), {}), {}, CPU, mesh, ignore_pins=False).graph
+    graph = rehearse(model, Call((x,), {}), {}, CPU, mesh, ignore_pins=False).graph
     messages = {rank: play(rank, graph, plan) for rank in (0, 5, 504, 511)}
 
     assert {len(each.ranks) for each in messages[511]} == {8, 64}

@@ -9,7 +9,7 @@ from support.compare import SLOW_CORES
 from torch import nn
 
 import shardplan as sp
-from shardplan.api.example import rehearse
+from shardplan.api.example import Call, rehearse
 from shardplan.planner.application import apply_plan
 from shardplan.program.instructions import Convert, Free, Fused, InPlace, Start, Wait
 from shardplan.program.lowering import lower_step
@@ -24,7 +24,7 @@ def phases(request):
     model = nn.Sequential(nn.Linear(600, 600), nn.GELU(), nn.Tanh(), nn.Linear(600, 600), nn.Hardtanh(), nn.ELU())
     x = torch.zeros(8, 600)
     plan = sp.plan(model, x, mesh=MESH, machine=SLOW_CORES, strategy=request.param)
-    graph = rehearse(model, ((x,), {}), {}, x.device, MESH, ignore_pins=False).graph
+    graph = rehearse(model, Call((x,), {}), {}, x.device, MESH, ignore_pins=False).graph
     layouts = {graph.parameters[name]: layout for name, layout in plan.layouts.items()}
     return split_phases(lower_step(graph, apply_plan(plan, graph, layouts), MESH, plan.machine, {}))
 

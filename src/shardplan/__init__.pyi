@@ -3,6 +3,7 @@ from . import moe as moe
 from .api.checkpoints import full_state_dict as full_state_dict
 from .api.checkpoints import load as load
 from .api.checkpoints import save as save
+from .api.checkpoints import save_async as save_async
 from .api.cluster import launch_info as launch_info
 from .api.cluster import preemption as preemption
 from .api.joining import join as join
@@ -29,6 +30,9 @@ from .eager.global_tensor import gather as gather
 from .errors import NoPlanFits as NoPlanFits
 from .errors import ShardplanError as ShardplanError
 from .errors import ShardplanWarning as ShardplanWarning
+from .integrations.accelerator import Accelerator as Accelerator
+from .integrations.lightning_strategy import LightningStrategy as LightningStrategy
+from .integrations.trainer_class import trainer as trainer
 from .ir.config import Config as Config
 from .kernels.argmax.op import argmax as argmax
 from .kernels.argmax.op import argmin as argmin

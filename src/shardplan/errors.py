@@ -1,7 +1,8 @@
 """The errors and warnings that Shardplan raises on purpose."""
 
+import contextlib
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 
 
@@ -35,6 +36,16 @@ class RanksDisagree(ShardplanError):
 
 class ShardplanWarning(UserWarning):
     """Something runs slower than it could, or may not be what was meant."""
+
+
+@contextlib.contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    """Around the imports of an optional library."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = f'Install Shardplan with its extra, as in: pip install ".[{name}]"'
+        raise ModuleNotFoundError(f"{error}. {advice}", name=error.name) from None
 
 
 def first_few(items: Sequence[object], most: int) -> str:

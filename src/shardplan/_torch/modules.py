@@ -30,6 +30,11 @@ def taken_over_by(module: nn.Module) -> Callable[..., Any] | None:
     return module._compiled_call_impl
 
 
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
+
+
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """What a copy of the module inherits."""
     return nn.Module.__getstate__(module)
@@ -69,3 +74,15 @@ def load_assigns(metadata: dict[str, Any]) -> bool:
 def inside_compiled(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` was given, if this is what it returned."""
     return module._modules.get("_orig_mod")
+
+
+def without_compile(module: nn.Module) -> nn.Module:
+    inner = inside_compiled(module)
+    return module if inner is None else inner
+
+
+def bypass_compile(module: nn.Module) -> bool:
+    """If this is what `torch.compile` returned, let it call the module inside as it is. Returns whether it is."""
+    if (inner := inside_compiled(module)) is not None:
+        vars(module)["forward"] = inner.__call__
+    return inner is not None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import json
+import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,17 +17,26 @@ from torch import Tensor, nn
 
 from shardplan.adapters import conversion, peft_models
 from shardplan.adapters.libraries import is_transformers_model
+from shardplan.capture.copies import copies
 from shardplan.checkpoint import tensor_file
 from shardplan.checkpoint.sources import Computed, Source
-from shardplan.checkpoint.whole import gathered, memory_of, on_first_rank
+from shardplan.checkpoint.whole import gathered, memory_of, on_first_rank, with_wholes_on_first_rank
 from shardplan.comm.agreement import broadcast_object, failing_together, require_same
 from shardplan.comm.job import Job
+from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.errors import ShardplanError
 from shardplan.layout.rule import TensorSpec
 
 
 def has_save_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "save_pretrained")
+
+
+def is_sentence_model(module: nn.Module) -> bool:
+    """Those of sentence-transformers are written by `save`."""
+    return hasattr(module, "save") and any(
+        each.__module__.startswith("sentence_transformers.") for each in type(module).__mro__
+    )
 
 
 class _Options(NamedTuple):
@@ -44,6 +54,9 @@ def save_pretrained(
 ) -> None:
     """Every rank must call it."""
     require_same(job, {"the call": "save_pretrained"}, "Every rank must call save_pretrained.")
+    if state_dict is None and not (is_transformers_model(model) or peft_models.is_peft_model(model)):
+        save_as_plain_model(job, model, "save_pretrained", args, kwargs)
+        return
     with failing_together(job, "save_pretrained"):
         options = _options(model, args, kwargs) if is_transformers_model(model) else None
         state = model.state_dict(keep_vars=True) if state_dict is None else state_dict
@@ -58,6 +71,21 @@ def save_pretrained(
     with failing_together(job, "save_pretrained", alone=True):
         if job.rank == 0:
             type(model).save_pretrained(model, *args, state_dict=whole | blanks, **kwargs)
+
+
+def save_as_plain_model(
+    job: Job, model: nn.Module, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    """Every rank must call it. Rank 0 calls the library's `method` on a copy of the model with whole weights."""
+    parameters = [p for p in model.parameters() if isinstance(p, GlobalTensor)]
+
+    def work(wholes: Mapping[int, Tensor]) -> None:
+        given = {id(p): nn.Parameter(wholes[id(p)], p.requires_grad) for p in parameters}
+        twin, _ = copies(model, ((), {}), True, (), given)
+        getattr(twin, method)(*args, **kwargs)
+
+    folder = next((x for x in (*args, *kwargs.values()) if isinstance(x, str | os.PathLike)), ".")
+    with_wholes_on_first_rank(job, parameters, Path(folder), method, work)
 
 
 def _options(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Options:

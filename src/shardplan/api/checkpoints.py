@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from concurrent.futures import Future
 from typing import Any
 
 from torch import nn
 
-from shardplan.checkpoint import loading, saving, whole
+from shardplan.checkpoint import background, loading, saving, whole
 from shardplan.comm.default_job import default_job
 from shardplan.engine.model import current_plan
 from shardplan.ir import files
@@ -21,7 +22,19 @@ def save(path: files.PathLike, /, **objects: Any) -> None:
     Whenever the job dies or the disk fills up, `path` holds the old checkpoint or the new one, whole. While one job
     saves, another's save to the same path is refused. Other files in the folder are kept.
     """
-    saving.save(default_job(), path, objects, current_plan)
+    background.finish_earlier(job := default_job())
+    saving.write(job, *saving.prepare(job, "save", path, objects, current_plan))
+
+
+def save_async(path: files.PathLike, /, **objects: Any) -> Future[None]:
+    """`save`, which returns once the state has been copied into the host's memory. A thread then writes it.
+
+    The future is done when the checkpoint is whole and synced. If that fails, `result()` raises on every rank. If the
+    script never asks, its next `save`, `save_async` or `load` raises, or else the process ends with status 1. Each of
+    those waits for this save first.
+    """
+    background.finish_earlier(job := default_job())
+    return background.start(job, *saving.prepare(job, "save_async", path, objects, current_plan))
 
 
 def load(path: files.PathLike, /, **objects: Any) -> dict[str, Any]:
@@ -33,7 +46,8 @@ def load(path: files.PathLike, /, **objects: Any) -> dict[str, Any]:
 
     What differed between the ranks that saved it can't be loaded on another number: pass `name=None` to leave it out.
     """
-    return loading.load(default_job(), path, objects)
+    background.finish_earlier(job := default_job())
+    return loading.load(job, path, objects)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:

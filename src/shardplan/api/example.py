@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +43,24 @@ class Capture(NamedTuple):
     checkpoint_writes: bool
 
 
+class Call(NamedTuple):
+    """An example with both kinds of argument, which need not be for the forward."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    function_of: Callable[[nn.Module], Callable[..., Any]] = lambda model: model
+    """What is called, given a copy of the model."""
+    shared: tuple[object, ...] = ()
+    """What the model refers to, and is not to be copied with it."""
+
+
+class ExampleRejected(ShardplanError):
+    """The model raises an error on it."""
+
+
 def arguments_of(example: Any) -> Arguments:
+    if isinstance(example, Call):
+        return example.args, example.kwargs
     if isinstance(example, Tensor):
         return (example,), {}
     if isinstance(example, Mapping):
@@ -94,7 +111,7 @@ def whole_indices(arguments: Arguments) -> dict[int, Tensor]:
 
 def rehearse(
     model: nn.Module,
-    arguments: Arguments,
+    call: Call,
     wholes: Mapping[int, Tensor],
     device: torch.device,
     mesh: Mesh,
@@ -107,17 +124,18 @@ def rehearse(
     tables = (*modules.global_hook_tables(), *(x for each in model.modules() for x in modules.hook_tables(each)))
     if any(tables):
         with contextlib.suppress(ShardplanError), without_global_hooks():
-            return _rehearse(Rehearsal(model, device, mesh, ignore_pins, wholes), model, arguments, with_hooks=False)
-    return _rehearse(Rehearsal(model, device, mesh, ignore_pins, wholes), model, arguments, with_hooks=True)
+            return _rehearse(Rehearsal(model, device, mesh, ignore_pins, wholes), model, call, with_hooks=False)
+    return _rehearse(Rehearsal(model, device, mesh, ignore_pins, wholes), model, call, with_hooks=True)
 
 
-def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with_hooks: bool) -> Capture:
+def _rehearse(rehearsal: Rehearsal, model: nn.Module, call: Call, with_hooks: bool) -> Capture:
     graph = obstacle = None
+    arguments, shared = arguments_of(call), {id(each): each for each in call.shared}
     rehearsal.add_sources([x for _, x in leaves(by_key(*arguments)) if isinstance(x, Tensor)])
     same_generators = rng.restoring(rng.generators_of(rehearsal.device), python=True)
     with same_generators, torch.inference_mode(False), torch.enable_grad(), contextlib.closing(rehearsal):
         try:
-            graph = _graph(rehearsal, *copies(model, arguments, with_hooks, HOOK_PACKAGES))
+            graph = _graph(rehearsal, call, *copies(model, arguments, with_hooks, HOOK_PACKAGES, shared))
         except CantPlan as error:
             obstacle = f"{error}{where_raised(error.__cause__ or error)}"
         writes = rehearsal.writer.checkpoint_writes
@@ -129,18 +147,18 @@ def _rehearse(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments, with
     return Capture(graph, obstacle, rehearsal.pinned_mesh, rehearsal.library, writes)
 
 
-def _graph(rehearsal: Rehearsal, model: nn.Module, arguments: Arguments) -> Graph:
+def _graph(rehearsal: Rehearsal, call: Call, model: nn.Module, arguments: Arguments) -> Graph:
     adapt_experts(model)
     try:
         with rehearsal.recording():
-            returned = model(*arguments[0], **arguments[1])
+            returned = call.function_of(model)(*arguments[0], **arguments[1])
     except CantPlan:
         raise
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
         if rehearsal.has_guessed:
             raise CantPlan(f"needs values that it lacks, and without them raises {type(error).__name__}") from error
-        raise ShardplanError(
+        raise ExampleRejected(
             f"The model rejects the example: {failure}{where_raised(error)}\nPass an example on which the model runs "
             "in one process: a tensor, a tuple of arguments or a mapping of keywords."
         ) from error

@@ -15,15 +15,16 @@ from shardplan.api.held import held_data, tensor_at, tensor_names
 from shardplan.api.initialisation import initialise
 from shardplan.api.sharding import replace_parameter, restore_parameter
 from shardplan.api.shared_memory import model_aliases
-from shardplan.api.weights import Weights
+from shardplan.api.weights import Weights, find_weights
 from shardplan.checkpoint.pieces import runs_of
 from shardplan.comm import rng
 from shardplan.comm.agreement import failing_together
-from shardplan.comm.job import JobMesh
+from shardplan.comm.job import Job, JobMesh
 from shardplan.eager.creation import allocate
 from shardplan.eager.global_tensor import GlobalTensor
+from shardplan.ir.files import PathLike
 from shardplan.ir.plan import WEIGHTS, PlanSpec
-from shardplan.layout.sbp import replicated
+from shardplan.layout.sbp import B
 from shardplan.layout.strides import memory_order
 
 
@@ -76,9 +77,22 @@ def materialize(
                 initialise(model, {name: count for name, count in writes.items() if name not in added})
                 peft_models.start_adapters(model, writes)
         with failing_together(job_mesh.job, "parallelize (reading the weights)"):
-            for name, source in sources.items():
-                x = tensor_at(model, name)
-                local, layout = (x._local, x.sbp) if isinstance(x, GlobalTensor) else (x, replicated(plan.mesh.ndim))
-                source.fill(local, runs_of(source.shape, layout, job_mesh.mesh, job_mesh.coordinate))
+            _read(job_mesh.job, model, weights)
         peft_models.derive_from_base(model, writes, sources)
         undo.pop_all()
+
+
+def load_weights(job: Job, model: nn.Module, path: PathLike) -> None:
+    """Give a model that has values, parallelized or not, those that it was saved with."""
+    with torch.no_grad(), failing_together(job, f"Loading {path}"), contextlib.ExitStack() as undo:
+        weights = find_weights(model, path, job.rank == 0, undo)
+        _read(job, model, weights)
+        undo.pop_all()
+    Weights({}, weights.extra_state).finish(model)
+
+
+def _read(job: Job, model: nn.Module, weights: Weights) -> None:
+    for name, source in weights.sources.items():
+        x = tensor_at(model, name)
+        local, layout, on = (x._local, x.sbp, x._job_mesh) if isinstance(x, GlobalTensor) else (x, (B,), job.all_ranks)
+        source.fill(local, runs_of(source.shape, layout, on.mesh, on.coordinate))

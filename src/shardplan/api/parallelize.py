@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
 
+from shardplan._torch import modules
 from shardplan._torch.fake import compiler_is_imported
-from shardplan._torch.inductor import missing_compiler
 from shardplan.api import planning
 from shardplan.api.adapted import adapt_experts, adapt_saving
-from shardplan.api.example import Capture, arguments_of, check_model, device_of, rehearse, whole_indices
+from shardplan.api.example import Call, Capture, arguments_of, check_model, device_of, rehearse, whole_indices
 from shardplan.api.held import tensor_names
 from shardplan.api.materialize import materialize
 from shardplan.api.optimizers import prefer_fused_optimizers
@@ -25,17 +24,17 @@ from shardplan.api.sharding import shard_model, sharding_facts
 from shardplan.api.shared_memory import with_shared_layouts
 from shardplan.api.weights import Weights, find_weights
 from shardplan.calibrate import measure
-from shardplan.comm.agreement import all_gather_object, broadcast_object, failing_together, require_same
+from shardplan.comm.agreement import broadcast_object, failing_together, require_same
 from shardplan.comm.default_job import default_job
 from shardplan.comm.job import Job
 from shardplan.comm.progress import showing
 from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, autocasting, call_facts, describe
-from shardplan.engine.leaves import Arguments
+from shardplan.engine.compiling import can_compile
 from shardplan.engine.local_inputs import check_inputs, join_arguments
 from shardplan.engine.model import ParallelModel, Setup
-from shardplan.errors import ShardplanError, ShardplanWarning, ranks_text
+from shardplan.errors import ShardplanError
 from shardplan.executor.step import Target
 from shardplan.host.devices import checked_device, default_device
 from shardplan.host.memory import return_freed_memory
@@ -85,12 +84,17 @@ def parallelize(
     search. The other keywords are the settings of `Config`. On bad input every rank raises the same error, and the
     model stays as it was.
     """
+    given = model
+    if isinstance(model, nn.Module) and (
+        modules.inside_compiled(model) is not None or modules.is_compiled_in_place(model)
+    ):
+        model, settings = cast(Model, modules.without_compile(model)), {"compile": True, **settings}
     job, imports = default_job(), 0 if compiler_is_imported() else _COMPILER_BYTES
     with _progress(job) as begin, contextlib.ExitStack() as undo:
         request = _checked_request(job, model, example, mesh, plan, inputs, padding, weights, device, settings, undo)
         job.network.start(request.device)
         captured, mesh = _capture(job, model, request)
-        compiled = request.config.compile and _can_compile(job, request.device)
+        compiled = request.config.compile and can_compile(job, request.device)
         begin(1)
         machine = _machine(job, request, imports)
         begin(2)
@@ -105,7 +109,8 @@ def parallelize(
         ParallelModel(setup, captured.library, captured.checkpoint_writes).install(model)
         prefer_fused_optimizers()
         adapt_saving(model)
-    return model
+        modules.bypass_compile(given)
+    return given
 
 
 class _Request(NamedTuple):
@@ -113,7 +118,7 @@ class _Request(NamedTuple):
 
     config: Config
     device: torch.device
-    arguments: Arguments
+    example: Call
     mesh: Mesh | None
     plan: Plan | None
     padding: Padding | None
@@ -135,7 +140,7 @@ def _checked_request(
     undo: contextlib.ExitStack,
 ) -> _Request:
     with failing_together(job, "parallelize"):
-        config, arguments = config_from(settings), arguments_of(example)
+        config, call = config_from(settings), example if isinstance(example, Call) else Call(*arguments_of(example))
         check_model(model)
         if "timeout" in settings:
             job.network.timeout = config.timeout
@@ -155,12 +160,12 @@ def _checked_request(
             facts |= {"the plan's mesh": given.mesh} | {f"the plan for {k}": v for k, v in given.layouts.items()}
     require_same(job, facts, "Every rank must build the same model, and pass parallelize the same settings.")
     padding = dict(padding or {}) if inputs == "local" else None
-    return _Request(config, device, arguments, given.mesh if given else mesh, given, padding, stored)
+    return _Request(config, device, call, given.mesh if given else mesh, given, padding, stored)
 
 
 def _capture(job: Job, model: nn.Module, request: _Request) -> tuple[Capture, Mesh | None]:
     """With the mesh, if that is settled."""
-    arguments, mesh = request.arguments, request.mesh
+    arguments, mesh = arguments_of(request.example), request.mesh
     if request.padding is not None:
         arguments, _ = join_arguments(job.all_ranks, *arguments, request.padding)
     require_same(job, {f"the example's {name}": fact for name, fact in call_facts(*arguments).items()}, SAME_BATCH)
@@ -169,7 +174,8 @@ def _capture(job: Job, model: nn.Module, request: _Request) -> tuple[Capture, Me
         failing_together(job, "parallelize (capturing the model)"),
         autocasting(request.config.autocast, request.device),
     ):
-        captured = rehearse(model, arguments, wholes, request.device, mesh or job.all_ranks.mesh, ignore_pins)
+        call = request.example._replace(args=arguments[0], kwargs=arguments[1])
+        captured = rehearse(model, call, wholes, request.device, mesh or job.all_ranks.mesh, ignore_pins)
         mesh = planning.mesh_for(captured, mesh)
         if mesh is not None:
             job.on(mesh)
@@ -233,15 +239,6 @@ def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> N
 
 def _device(own: torch.device, wanted: Any) -> torch.device:
     return default_device() if wanted is None and own.type == "meta" else checked_device(wanted or own)
-
-
-def _can_compile(job: Job, device: torch.device) -> bool:
-    """On all ranks or on none, as replicas must get the same bits."""
-    missing = all_gather_object(job, missing_compiler(device))
-    if (lacking := [rank for rank, each in enumerate(missing) if each]) and job.rank == 0:
-        text = f"compile=True needs {missing[lacking[0]]}, which {ranks_text(lacking)} can't find."
-        warnings.warn(f"{text} The model runs uncompiled.", ShardplanWarning, stacklevel=3)
-    return not lacking
 
 
 def _check(job: Job, model: nn.Module, mesh: Mesh | None) -> None:

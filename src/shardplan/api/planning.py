@@ -10,7 +10,8 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from shardplan.api.example import Capture, arguments_of, device_of, rehearse
+from shardplan._torch import modules
+from shardplan.api.example import Call, Capture, arguments_of, device_of, rehearse
 from shardplan.api.held import tensor_names
 from shardplan.api.plans import Plan
 from shardplan.calibrate import measure_alone
@@ -36,14 +37,14 @@ def plan(model: nn.Module, example: Any, *, mesh: Mesh, **settings: Any) -> Plan
     pins_of(model, check_mesh(mesh), config)
     device = torch.device("cpu") if device.type == "meta" else device
     with autocasting(config.autocast, device):
-        captured = rehearse(model, arguments_of(example), {}, device, mesh, config.ignore_pins)
+        captured = rehearse(model, Call(*arguments_of(example)), {}, device, mesh, config.ignore_pins)
     mesh_for(captured, mesh)
     return search(model, captured, [mesh], config.machine or measure_alone(device, mesh.size), config)
 
 
 def plan_of(model: nn.Module) -> Plan:
     """The plan that `parallelize` gave `model`."""
-    return cast(Plan, with_current_parameters(parallel_model_of(model).plan, model))
+    return cast(Plan, with_current_parameters(parallel_model_of(model).plan, modules.without_compile(model)))
 
 
 def mesh_for(captured: Capture, given: Mesh | None) -> Mesh | None:

@@ -21,7 +21,7 @@ from shardplan.eager.global_tensor import (
 )
 from shardplan.eager.meta import dense_meta
 from shardplan.eager.offload import empty_on_host, keep_likes_on_host
-from shardplan.engine.ddp import check_holds_no_ddp, refuse_ddp_around
+from shardplan.engine.wrappers import check_holds_no_ddp, refuse_wrappers
 from shardplan.errors import ShardplanError
 from shardplan.interpreter.kernels import in_memory_order
 from shardplan.ir.plan import STATE, WEIGHTS, PlanSpec
@@ -65,7 +65,7 @@ def shard_model(model: nn.Module, plan: PlanSpec, job_mesh: JobMesh, device: tor
     for module in model.modules():
         if next(module.parameters(), None) is not None:
             module.register_load_state_dict_pre_hook(_shard_assigned)
-    refuse_ddp_around(model)
+    refuse_wrappers(model)
 
 
 def _move_buffers(model: nn.Module, device: torch.device) -> None:

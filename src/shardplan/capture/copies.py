@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import pickle
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,13 +25,16 @@ class _SharingTensors(TorchFunctionMode):
         return args[0] if is_copy else function(*args, **kwargs or {})
 
 
-def copies(model: nn.Module, arguments: Any, with_hooks: bool, packages: Collection[str]) -> tuple[nn.Module, Any]:
+def copies(
+    model: nn.Module, arguments: Any, with_hooks: bool, packages: Collection[str], given: Mapping[int, Any]
+) -> tuple[nn.Module, Any]:
     """Of the model and its arguments. What can't be copied, such as an open file, is shared.
 
-    The hooks of torch and of `packages` are part of how a model computes, so they stay in any case.
+    The hooks of torch and of `packages` are part of how a model computes, so they stay in any case. `given` has, by
+    their ids, what stands for some objects in the copy.
     """
     named = [(name, m) for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)]
-    memo: dict[int, Any] = {id(x): x for x in (*model.parameters(), *model.modules())}
+    memo: dict[int, Any] = {id(x): x for x in (*model.parameters(), *model.modules())} | dict(given)
     memo |= {id(module): object.__new__(type(module)) for _, module in named}
     twins = {id(memo[id(module)]) for _, module in named}
     with _SharingTensors():

@@ -31,6 +31,8 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
 BY_FUNCTION: dict[Any, Callable[..., Any]] = dict(pins.BY_FUNCTION)
+PLAIN_FORMS: dict[str, Callable[..., Any]] = {}
+"""By the full name of an `autograd.Function`: what computes the same with torch's own ops."""
 FACTORIES = frozenset(
     getattr(torch, name) for name in ("empty", "zeros", "ones", "full", "arange", "eye", "linspace", "scalar_tensor")
 )
@@ -153,6 +155,9 @@ def _about_tensors(recording: Any, function: Any, args: Args, kwargs: Kwargs) ->
 def _apply_function(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Its backward is Python, which must run when the gradient arrives."""
     cls, *given = args
+    if plain_form := PLAIN_FORMS.get(f"{cls.__module__}.{cls.__qualname__}"):
+        with recording:
+            return plain_form(*given, **kwargs)
     is_checkpoint = cls is CheckpointFunction and torch.is_grad_enabled()
     if is_checkpoint and not recording.stopped and recording.plans_checkpoints() and not recording.has_hooked_weights():
         run, _, *arguments = given

@@ -29,17 +29,19 @@ def call_facts(call: str, path: files.PathLike) -> dict[str, object]:
     return {"the call": call, "the path": os.fspath(path) if isinstance(path, str | os.PathLike) else type(path)}
 
 
-def save(job: Job, path: files.PathLike, objects: Mapping[str, Any], plan_of: Callable[[Any], PlanSpec | None]) -> None:
-    """`plan_of` gives the plan of an object that has one."""
-    require_same(job, call_facts("save", path), SAME_CALL)
-    with failing_together(job, "save"):
+def prepare(
+    job: Job, call: str, path: files.PathLike, objects: Mapping[str, Any], plan_of: Callable[[Any], PlanSpec | None]
+) -> tuple[Path, dict[str, Any], dict[str, Tensor]]:
+    """The arguments of `write`. `plan_of` gives the plan of an object that has one."""
+    require_same(job, call_facts(call, path), SAME_CALL)
+    with failing_together(job, call):
         folder, contents = folder_at(path), Contents(job, objects, plan_of)
     require_same(job, contents.facts(), SAME_CALL)
-    write(job, folder, *contents.share_out())
+    return folder, *contents.share_out()
 
 
 def write(job: Job, folder: Path, fields: Mapping[str, Any], shards: Mapping[str, Tensor]) -> None:
-    """Store what `Contents.share_out` gave. This no longer looks at the objects, and sends only small messages."""
+    """This no longer looks at the objects, and sends only small messages."""
     what = f"Saving to {folder}"
     with contextlib.ExitStack() as exits:
         with failing_together(job, what, alone=True):

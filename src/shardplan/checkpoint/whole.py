@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import tempfile
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -19,10 +22,15 @@ from shardplan.comm.job import Job
 from shardplan.eager.global_tensor import GlobalTensor, gather
 from shardplan.errors import RankLost, ShardplanError
 from shardplan.host.memory import return_freed_memory
+from shardplan.host.memory_limits import memory_limits
 from shardplan.ir import files
+
+_MOST_HELD = 0.25
+"""Of the memory that is free."""
 
 
 def full_state_dict(job: Job, model: nn.Module) -> dict[str, Any]:
+    require_same(job, {"the call": "full_state_dict"}, "Every rank must gather the model.")
     with failing_together(job, "full_state_dict"):
         if not isinstance(model, nn.Module):
             raise ShardplanError(f"full_state_dict takes a torch.nn.Module, not a {type(model).__name__}.")
@@ -74,6 +82,42 @@ def on_first_rank(
     with failing_together(job, what, alone=True):
         if failure is not None:
             raise failure
+
+
+def with_wholes_on_first_rank(
+    job: Job,
+    tensors: Sequence[torch.Tensor],
+    folder: Path,
+    what: str,
+    work: Callable[[Mapping[int, torch.Tensor]], None],
+) -> None:
+    """For a library that writes all tensors at once. Rank 0 runs `work`, which gets them by their ids, on the CPU.
+
+    If they would fill its memory, they lie in mapped files under `folder`.
+    """
+    firsts: dict[Hashable, str] = {}
+    keys = [firsts.setdefault(memory_of(x), str(at)) for at, x in enumerate(tensors)]
+    state = {key: tensors[int(key)] for key in keys}
+
+    def run(whole: Callable[[str], torch.Tensor]) -> None:
+        with contextlib.ExitStack() as exits:
+            scratch = None
+            room = min(psutil.virtual_memory().available, *memory_limits().values())
+            if sum(x.nbytes for x in state.values()) > _MOST_HELD * room:
+                folder.mkdir(parents=True, exist_ok=True)
+                scratch = exits.enter_context(
+                    tempfile.TemporaryDirectory(prefix=".draft-", dir=folder, ignore_cleanup_errors=True)
+                )
+            held = {key: _mapped(whole(key), Path(scratch, key)) if scratch else whole(key).cpu() for key in state}
+            work({id(x): held[key] for x, key in zip(tensors, keys, strict=True)})
+
+    on_first_rank(job, state, what, run)
+
+
+def _mapped(x: torch.Tensor, path: Path) -> torch.Tensor:
+    with open(path, "wb") as file:
+        file.writelines(tensor_file.chunks_of(x))
+    return torch.from_file(str(path), False, x.numel(), dtype=x.dtype).view(x.shape) if x.numel() else x.cpu()
 
 
 def gathered(job: Job, state: Mapping[str, Any], keep: bool) -> dict[str, Any]:

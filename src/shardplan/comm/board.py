@@ -91,7 +91,7 @@ class Board:
     def all_notices(self, seconds: float) -> list[Notice]:
         """Waits until every rank has left one."""
         keys = [self._key("notice", rank) for rank in range(self._size)]
-        for _ in _polling(seconds):
+        for _ in polling(seconds):
             if self._store.check(keys):
                 break
         return [msgspec.json.decode(self._store.get(key), type=Notice) for key in keys]
@@ -102,7 +102,7 @@ class Board:
         keys = [self._key("back", rank) for rank in range(self._size)]
         signs: dict[int, str] = {}
         due = time.monotonic() + BEAT
-        for _ in _polling(seconds):
+        for _ in polling(seconds):
             if self._store.check(keys):
                 return
             if time.monotonic() > due:
@@ -112,7 +112,7 @@ class Board:
                 signs, due = now, time.monotonic() + _DEAD_AFTER
 
 
-def _polling(seconds: float) -> Iterator[None]:
+def polling(seconds: float) -> Iterator[None]:
     start = time.monotonic()
     while (waited := time.monotonic() - start) < seconds:
         yield

@@ -110,6 +110,13 @@ def following_first_rank(
         yield
 
 
+def take_first_ranks_state(job: Job, generators: Sequence[torch.Generator]) -> None:
+    """For good, and with Python's and NumPy's."""
+    sources = _sources(generators, python=True)
+    for source, state in zip(sources, broadcast_object(job, [each.get() for each in sources]), strict=True):
+        source.put(state)
+
+
 def restoring(generators: Sequence[torch.Generator], python: bool = False) -> contextlib.AbstractContextManager[None]:
     """After the block, the generators are as they were before it."""
     return _restoring(_sources(generators, python))

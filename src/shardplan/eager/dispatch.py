@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan._torch import schema
+from shardplan._torch import dynamo, schema
 from shardplan._torch.engine import NO_BACKWARD, backward_number
 from shardplan._torch.schema import Op
 from shardplan._torch.subclass import same_memory
@@ -36,6 +36,7 @@ _runners: dict[tuple[int, int], Runner] = {}
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
 
+@dynamo.never_traced
 def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = _NO_KEYWORDS) -> Any:
     """`GlobalTensor.__torch_dispatch__`."""
     if (backward := backward_number()) != NO_BACKWARD:
@@ -43,6 +44,7 @@ def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Ma
     try:
         run = _runners[id(op), registry.version]
     except KeyError:
+        dynamo.keep_out()
         run = _runners[id(op), registry.version] = _steadied(_runner(op)) if unsteady.is_unsteady(op) else _runner(op)
     try:
         return run(args, kwargs)

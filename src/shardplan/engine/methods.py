@@ -24,6 +24,8 @@ class WeakMethod:
     takes over the model's attributes, in a new object.
     """
 
+    __signature__: Any
+
     def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
         if not isinstance(vars(model), _Attributes):
             model.__dict__ = _Attributes(vars(model))

@@ -15,7 +15,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
 
-from shardplan._torch import modes, modules
+from shardplan._torch import dynamo, modes, modules
 from shardplan._torch.engine import NO_BACKWARD, backward_number
 from shardplan.capture.modules import ModuleCall
 from shardplan.capture.stand_in import thread
@@ -26,8 +26,8 @@ from shardplan.comm.job import JobMesh
 from shardplan.eager.global_tensor import GlobalTensor, as_global, gather
 from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, agreeing_on_call, autocasting, module_facts
+from shardplan.engine.compiling import can_compile
 from shardplan.engine.current_plan import with_current_parameters
-from shardplan.engine.ddp import check_outside_ddp
 from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
 from shardplan.engine.local_inputs import SAME_BUT_FOR_ROWS, LocalInputs
 from shardplan.engine.methods import WeakMethod
@@ -35,6 +35,7 @@ from shardplan.engine.observers import Observers
 from shardplan.engine.offsets import checking_offsets
 from shardplan.engine.planned_call import PlannedCall
 from shardplan.engine.steps import Steps
+from shardplan.engine.wrappers import check_not_wrapped
 from shardplan.errors import ShardplanError
 from shardplan.executor.step import Target
 from shardplan.host.memory import Workspace
@@ -80,12 +81,15 @@ class ParallelModel:
         self.steps = Steps(plan, setup.target, self.observers.in_backward, reads_outputs=setup.padding is not None)
         self.alignments: Any = LRUCache(16)
         self.calls_to_compile = MOST_COMPILED if setup.compiled else 0
+        self.is_in_compiled_code, self._has_tried_compiling = False, setup.compiled
+        """If the script calls the model from code under `torch.compile`, that counts as `compile=True`."""
         self._digest = f"{digest(repr((plan.mesh, plan.layouts, plan.shapes, plan.compressed))) % (1 << 32):08x}"
         self._local = None if setup.padding is None else LocalInputs(setup.padding, setup.target.job_mesh)
         self._modules: list[tuple[str, weakref.ref[nn.Module]]] = []
         self._names: dict[int, tuple[weakref.ref[Tensor], str | None]] = {}
 
     def install(self, model: nn.Module) -> None:
+        dynamo.keep_out()
         self._take_over(list(model.named_modules()))
         vars(model)["forward"] = _Forward(model, self, vars(model).get("forward"))
         vars(model)["_parallel"] = self
@@ -128,7 +132,7 @@ class ParallelModel:
     @modes.never_compiled
     def call(self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`function` is the module's forward, with or without its hooks."""
-        check_outside_ddp(call.module())
+        check_not_wrapped(call.module())
         if call.name or self._local is None:
             return self._call(call, function, args, kwargs, _SAME_SUBMODULE if call.name else SAME_BATCH)
         return self._local.call(partial(self._call, call, function, remedy=SAME_BUT_FOR_ROWS), args, kwargs)
@@ -139,7 +143,7 @@ class ParallelModel:
         module, device = call.module(), self.setup.target.device
         why = _reason_not_to_record(args, kwargs)
         state = module_facts(module) if why and torch.is_grad_enabled() else {"model.training": module.training}
-        state = {"the model's plan": self._digest, **state}
+        state = {"the model's plan": self._digest, "torch.compile": self.is_in_compiled_code, **state}
         with (
             agreeing_on_call(self.job, module, args, kwargs, state, device, remedy) as digests,
             self.observers.in_forward(),
@@ -147,6 +151,12 @@ class ParallelModel:
             _in_call(),
             autocasting(self.plan.autocast, device),
         ):
+            if self.is_in_compiled_code and not self._has_tried_compiling:
+                self.setup, self._has_tried_compiling = (
+                    self.setup._replace(compiled=can_compile(self.job, device)),
+                    True,
+                )
+                self.calls_to_compile = MOST_COMPILED * self.setup.compiled
             if self.setup.plan.obstacle and torch.is_grad_enabled():
                 args, kwargs = _split_by_rows(self.plan, self.steps.job_mesh, args, kwargs)
             call.was_recorded = why is None
@@ -251,6 +261,7 @@ class _Call(ModuleCall):
         elif self.name and not any(isinstance(p, GlobalTensor) for p in self.module().parameters()):
             pass
         elif self.was_recorded or backward_number() == NO_BACKWARD:
+            self.parallel.is_in_compiled_code = dynamo.is_active()
             return self.parallel.call(self, function, args, kwargs)
         with _in_call() if not self.was_recorded else contextlib.nullcontext():
             return function(*args, **kwargs)
@@ -287,7 +298,7 @@ def current_plan(item: object) -> PlanSpec | None:
 
 
 def parallel_model_of(model: nn.Module) -> ParallelModel:
-    parallel = vars(model).get("_parallel") if isinstance(model, nn.Module) else None
+    parallel = vars(modules.without_compile(model)).get("_parallel") if isinstance(model, nn.Module) else None
     if not isinstance(parallel, ParallelModel):
         raise ShardplanError(
             "This model has no plan. Pass the model that shardplan.parallelize returned, or call shardplan.plan."
