@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import trainers
 
 ROOT = Path(__file__).parent.parent
 PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
@@ -56,6 +57,17 @@ def test_the_moe_example_learns_and_shows_the_load():
     output = torchrun("examples/train_moe.py", "--steps=15", "--experts=5", "--batch-size=2").stdout
     first, last = map(float, re.findall(r": loss ([\d.]+)", output))
     assert last < first - 1 and sum(map(int, re.findall(r"(\d+) tokens, \d+ dropped", output))) == 2 * 2 * 2 * 64
+
+
+def test_the_chat_example_saves_a_model_that_transformers_loads(tmp_path):
+    tokenizer = trainers.tokenizer()
+    tokenizer.chat_template = "{% for each in messages %}w1 {{ each.content }} w2 {% endfor %}"
+    for each in (tokenizer, base := trainers.decoder()):
+        each.save_pretrained(tmp_path / "base")
+    done = torchrun("examples/finetune_chat.py", f"--model={tmp_path}/base", "--steps=2", f"--output={tmp_path}/out")
+    assert re.search("Plan for Mesh.*Answer: ", done.stdout, re.DOTALL)
+    tuned = type(base).from_pretrained(tmp_path / "out").state_dict()
+    assert {name.split(".")[-2] for name, x in base.state_dict().items() if not x.equal(tuned[name])} == {"q_proj", "v_proj"}
 
 
 def run_page(path, folder):
