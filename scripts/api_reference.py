@@ -55,7 +55,9 @@ def section(name: str, item: griffe.Object) -> Iterator[str]:
 blocks = [HEAD]
 for module, public in ((PACKAGE, shardplan), (PACKAGE["moe"], shardplan.moe), (PACKAGE["dgc"], shardplan.dgc)):
     blocks.append(f"## {public.__name__}")
-    for name in sorted(set(dir(public)) - {"moe", "dgc"}, key=lambda name: (name.lower(), name)):
+    for name in sorted(
+        set(getattr(public, "_NAMES", public.__all__)) - {"moe", "dgc"}, key=lambda name: (name.lower(), name)
+    ):
         blocks += section(name, module[name].final_target)
 blocks.append("## Objects that you are given")
 for path in RETURNED:

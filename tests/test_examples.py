@@ -67,7 +67,10 @@ def test_the_chat_example_saves_a_model_that_transformers_loads(tmp_path):
     done = torchrun("examples/finetune_chat.py", f"--model={tmp_path}/base", "--steps=2", f"--output={tmp_path}/out")
     assert re.search("Plan for Mesh.*Answer: ", done.stdout, re.DOTALL)
     tuned = type(base).from_pretrained(tmp_path / "out").state_dict()
-    assert {name.split(".")[-2] for name, x in base.state_dict().items() if not x.equal(tuned[name])} == {"q_proj", "v_proj"}
+    assert {name.split(".")[-2] for name, x in base.state_dict().items() if not x.equal(tuned[name])} == {
+        "q_proj",
+        "v_proj",
+    }
 
 
 def run_page(path, folder):

@@ -3,5 +3,5 @@
 import lazy_loader
 
 # The names are in __init__.pyi. Each is imported when first used, so that the `shardplan` command starts without torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__ = [name for name in __all__ if name not in ("Accelerator", "LightningStrategy", "trainer")]  # Extras.
+__getattr__, __dir__, _NAMES = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [name for name in _NAMES if name not in ("Accelerator", "LightningStrategy", "trainer")]  # They need extras.

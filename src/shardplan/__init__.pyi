@@ -34,6 +34,7 @@ from .integrations.accelerator import Accelerator as Accelerator
 from .integrations.lightning_strategy import LightningStrategy as LightningStrategy
 from .integrations.trainer_class import trainer as trainer
 from .ir.config import Config as Config
+from .ir.strategies import Fixed as Fixed
 from .kernels.argmax.op import argmax as argmax
 from .kernels.argmax.op import argmin as argmin
 from .kernels.number_count.op import number_count as number_count
@@ -41,6 +42,7 @@ from .layout.mesh import Mesh as Mesh
 from .layout.rule import Rule as Rule
 from .layout.rule import TensorSpec as TensorSpec
 from .layout.sbp import B as B
+from .layout.sbp import On as On
 from .layout.sbp import P as P
 from .layout.sbp import S as S
 from .ops.oracle import check_rule as check_rule

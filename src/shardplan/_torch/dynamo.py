@@ -31,7 +31,7 @@ def keep_out() -> None:
 def _skip_package() -> None:
     from torch._dynamo import trace_rules
 
-    trace_rules.add(sys.modules[__name__.partition(".")[0]])
+    trace_rules.add(__name__.partition(".")[0])
 
 
 def is_active() -> bool:

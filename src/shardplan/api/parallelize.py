@@ -145,6 +145,7 @@ def _checked_request(
         if "timeout" in settings:
             job.network.timeout = config.timeout
         given = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
+        mesh = planning.mesh_of(config, mesh)
         _check(job, model, mesh)
         check_inputs(inputs, padding)
         tied = tensor_names(model)
@@ -220,6 +221,7 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec) -> Ta
     return Target(
         job.on(plan.mesh),
         request.device,
+        plan.machine,
         is_limited and on_cpu,
         replayed=replayed,
         limit=limit,

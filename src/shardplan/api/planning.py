@@ -20,6 +20,7 @@ from shardplan.engine.current_plan import with_current_parameters
 from shardplan.engine.model import parallel_model_of
 from shardplan.errors import ShardplanError
 from shardplan.ir.config import Config, config_from
+from shardplan.ir.strategies import Fixed, has_stages
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh, check_mesh
 from shardplan.layout.sbp import Layout
@@ -28,13 +29,13 @@ from shardplan.planner.pins import pinned_layouts
 from shardplan.planner.planning import best_plan, compare_strategies
 
 
-def plan(model: nn.Module, example: Any, *, mesh: Mesh, **settings: Any) -> Plan:
-    """The plan for training `model` on `mesh`, with the settings of `Config`.
+def plan(model: nn.Module, example: Any, *, mesh: Mesh | None = None, **settings: Any) -> Plan:
+    """The plan for training `model` on `mesh`, with the settings of `Config`. A `Fixed` strategy has its own mesh.
 
     It changes nothing, ignores any process group and needs no real weights: the model may be on the meta device.
     """
     config, device = config_from(settings), device_of(model)
-    pins_of(model, check_mesh(mesh), config)
+    pins_of(model, mesh := check_mesh(mesh_of(config, mesh)), config)
     device = torch.device("cpu") if device.type == "meta" else device
     with autocasting(config.autocast, device):
         captured = rehearse(model, Call(*arguments_of(example)), {}, device, mesh, config.ignore_pins)
@@ -45,6 +46,15 @@ def plan(model: nn.Module, example: Any, *, mesh: Mesh, **settings: Any) -> Plan
 def plan_of(model: nn.Module) -> Plan:
     """The plan that `parallelize` gave `model`."""
     return cast(Plan, with_current_parameters(parallel_model_of(model).plan, modules.without_compile(model)))
+
+
+def mesh_of(config: Config, given: Mesh | None) -> Mesh | None:
+    """A `Fixed` strategy settles the mesh. One that is given need only have as many ranks."""
+    if not isinstance(fixed := config.strategy, Fixed):
+        return given
+    if given is not None and check_mesh(given).size != fixed.mesh.size:
+        raise ShardplanError(f"{fixed} takes {fixed.mesh.size} rank(s), but {given} has {given.size}. Change either.")
+    return fixed.mesh
 
 
 def mesh_for(captured: Capture, given: Mesh | None) -> Mesh | None:
@@ -70,6 +80,10 @@ def search(model: nn.Module, captured: Capture, meshes: Sequence[Mesh], machine:
     if graph is not None:
         best = best_plan(graph, meshes, machine, config, pins_on)
         return Plan._of(best, partial(compare_strategies, graph, best.mesh, machine, config))
+    if has_stages(config.strategy, meshes[0]):
+        raise ShardplanError(
+            f'The model {obstacle}, so it can\'t be cut into stages. Change that, or pass strategy="zero".'
+        )
     if config.memory_limit:
         raise ShardplanError(
             f"memory_limit can't be kept: the model {obstacle}, so its memory is unknown. Change that, or remove the "

@@ -43,7 +43,7 @@ class Profile:
     @property
     def predicted(self) -> float:
         """Seconds of a forward and a backward on the example."""
-        return self._plan.forecast.compute_time + self._plan.forecast.communication_time
+        return self._plan.forecast.step_time - self._plan.forecast.optimizer_time
 
     @property
     def measured(self) -> float:

@@ -19,10 +19,10 @@ from shardplan.api.held import held_data
 from shardplan.api.plans import Plan
 from shardplan.eager.addresses import overlap, permutation, span
 from shardplan.eager.global_tensor import GlobalTensor, wrap_view
-from shardplan.eager.meta import dense_meta
+from shardplan.eager.meta import GlobalMeta, dense_meta
 from shardplan.errors import ShardplanError
-from shardplan.layout.sbp import Layout, S
-from shardplan.layout.shards import Shape
+from shardplan.layout.sbp import Layout, S, permuted
+from shardplan.layout.shards import Shape, local_shape
 from shardplan.layout.strides import memory_order
 
 
@@ -33,16 +33,12 @@ class Alias(NamedTuple):
     dims: Shape
 
     def layout(self, of_source: Layout) -> Layout:
-        return _moved(of_source, self.dims)
+        return permuted(of_source, self.dims)
 
     def view(self, source: GlobalTensor) -> GlobalTensor:
         shape, strides = (tuple(each[dim] for dim in self.dims) for each in (source.shape, source.stride()))
         form = dense_meta(shape, source, source._job_mesh, self.layout(source.sbp), memory_order(shape, strides))
-        return wrap_view(source._local.permute(self.dims), form, source)
-
-
-def _moved(layout: Layout, dims: Shape) -> Layout:
-    return tuple(S(dims.index(x.dim), outer=x.outer, inner=x.inner) if isinstance(x, S) else x for x in layout)
+        return wrap_view(_permuted_shard(source, self.dims, form), form, source)
 
 
 def model_aliases(model: nn.Module) -> dict[str, Alias]:
@@ -110,7 +106,7 @@ def with_shared_layouts(plan: Plan, model: nn.Module, pinned: Collection[str]) -
         leader = max(group, key=lambda name: (name in pinned, sum(isinstance(x, S) for x in plan.layouts[name])))
         inverse = tuple(group[leader].index(dim) for dim in range(len(group[leader])))
         for name, dims in group.items():
-            layouts[name] = _moved(_moved(plan.layouts[leader], inverse), dims)
+            layouts[name] = permuted(permuted(plan.layouts[leader], inverse), dims)
             if layouts[name] == plan.layouts[name]:
                 continue
             if name in pinned:
@@ -119,3 +115,11 @@ def with_shared_layouts(plan: Plan, model: nn.Module, pinned: Collection[str]) -
                 )
             compressed.pop(name, None)
     return dataclasses.replace(plan, layouts=layouts, compressed=compressed)
+
+
+def _permuted_shard(source: GlobalTensor, dims: Shape, form: GlobalMeta) -> Tensor:
+    """One without entries has them missing from its first dim."""
+    local, job_mesh = source._local.permute(dims), source._job_mesh
+    return (
+        local if local.numel() else local.view(local_shape(form.shape, form.layout, job_mesh.mesh, job_mesh.coordinate))
+    )

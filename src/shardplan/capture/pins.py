@@ -13,8 +13,9 @@ from shardplan.capture.stand_in import StandIn
 from shardplan.eager import creation
 from shardplan.eager.distribution import distribute, from_local
 from shardplan.eager.global_tensor import GlobalTensor, gather
+from shardplan.errors import ShardplanError
 from shardplan.layout.mesh import Mesh, check_mesh
-from shardplan.layout.sbp import layout_text, replicated
+from shardplan.layout.sbp import layout_text, replicated, unplaced
 from shardplan.layout.shards import check_layout
 from shardplan.ops.pins import PIN
 
@@ -25,6 +26,8 @@ _BY_HAND = NotAnOp("sets a layout by hand")
 
 def _pin(recording: Any, x: Tensor, mesh: Mesh, sbp: Any) -> Tensor:
     layout = check_layout(sbp, tuple(x.shape), mesh)
+    if layout != unplaced(layout):
+        raise ShardplanError(f'A forward can\'t set {layout_text(layout)}. For stages, pass strategy="pipeline".')
     result = recording.record(PIN, (x, "" if recording.ignore_pins else layout_text(layout), False), {})
     if type(result) is StandIn:
         vars(result)["_pinned"] = layout

@@ -49,9 +49,21 @@ class GlooGroup(BackendGroup):
             self._post({before: rows[: len(new)]}, {after: new}, what)()
         return lambda: whole.copy_(rows.roll(self.index, 0))
 
-    def _post(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], what: str) -> Wait:
+    def one_way(self, data: Tensor, sends: bool, what: str) -> Wait:
+        """A stage waits for its messages late, and in any order, which only gloo's own allow."""
+        message = {1 - self.index: data}
+        return self._post(message if sends else {}, {} if sends else message, what, GlooGroup)
+
+    def _post(
+        self,
+        outgoing: Mapping[int, Tensor],
+        incoming: Mapping[int, Tensor],
+        what: str,
+        way: type[GlooGroup] | None = None,
+    ) -> Wait:
         """Both are by member."""
         self._begin()
+        way = way or type(self)
         number, under_way = self.started, self._under_way
         tag = zlib.crc32(what.encode(), number) >> 1
         awaited: list[int] = []  # The watchdog reads this when a message fails or is late.
@@ -60,11 +72,11 @@ class GlooGroup(BackendGroup):
 
         def post() -> None:
             under_way[number] = waits
-            for start, tensors in ((self.receive, incoming), (self.send, outgoing)):
+            for start, tensors in ((way.receive, incoming), (way.send, outgoing)):
                 for member, tensor in tensors.items():
                     if tensor.nbytes:
                         awaited[:] = [self.ranks[member]]
-                        waits.append((self.ranks[member], start(tensor, member, tag)))
+                        waits.append((self.ranks[member], start(self, tensor, member, tag)))
 
         def finish() -> None:
             for rank, wait in waits:

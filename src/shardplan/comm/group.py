@@ -80,6 +80,13 @@ class Group(ABC):
         self.all_to_all(result, rows.contiguous(), received, sent, what)()
         return result
 
+    def one_way(self, data: Tensor, sends: bool, what: str) -> Wait:
+        """In a group of two: start sending these bytes to the other member, or filling them from it."""
+        counts, none = [len(data) * (member != self.index) for member in range(2)], [0, 0]
+        if sends:
+            return self.all_to_all(data[:0], data, none, counts, what)
+        return self.all_to_all(data, data[:0], counts, none, what)
+
     def numbers(self, numbers: Sequence[int], what: str) -> list[list[int]]:
         """Every member's 64-bit integers."""
         return self.stack(torch.tensor(numbers, dtype=torch.int64, device=self.device_type), what).tolist()

@@ -35,7 +35,7 @@ class Job:
         self.remote_links: dict[Any, dict[str, tuple[float, float]]] = {}
         """What has been measured between its machines."""
         self._meshes: dict[Mesh, JobMesh] = {}
-        self._groups: dict[tuple[Mesh, int, str], Group] = {}
+        self._groups: dict[tuple[Mesh, object, str], Group] = {}
         self.all_ranks = self.on(Mesh(self.size))
 
     def on(self, mesh: Mesh) -> JobMesh:
@@ -57,6 +57,16 @@ class Job:
             firsts = (rank for rank in range(mesh.size) if not mesh.coordinate(rank)[axis])
             self._groups[key] = self.network.connect([mesh.peers(rank, axis) for rank in firsts], device)
         return self._groups[key]
+
+    def pair(self, mesh: Mesh, stages: tuple[int, int], device: torch.device) -> Group | None:
+        """This rank and its like in the other of two stages, if it is in one. All ranks must reach the first call."""
+        self._renew()
+        key, width = (mesh, stages, device.type), mesh.size // mesh.shape[0]
+        if key not in self._groups:
+            pairs = [(stages[0] * width + at, stages[1] * width + at) for at in range(width)]
+            others = [(rank,) for rank in range(mesh.size) if rank // width not in stages]
+            self._groups[key] = self.network.connect([*pairs, *others], device)
+        return self._groups[key] if self.rank // width in stages else None
 
     def everyone(self, device: torch.device | str = "cpu") -> Group:
         """The group of all ranks."""
@@ -99,6 +109,9 @@ class JobMesh:
 
     def group(self, axis: int, device: torch.device) -> Group:
         return self.job.group(self.ranks or self.mesh, axis, device)
+
+    def pair(self, stages: tuple[int, int], device: torch.device) -> Group | None:
+        return self.job.pair(self.ranks or self.mesh, stages, device)
 
     def in_turn(self, turn: int, count: int) -> JobMesh:
         return JobMesh(self.job, self.mesh.with_axis(count), (*self.coordinate, turn), self.ranks or self.mesh)

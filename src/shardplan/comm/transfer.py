@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from torch import Tensor
 from shardplan.host.memory import new_buffer
 from shardplan.layout.mesh import Coordinate, Mesh
 from shardplan.layout.routes import RouteStep, StepKind
-from shardplan.layout.sbp import B, P, S, layout_text
-from shardplan.layout.shards import Range, Shape, balanced, grid_of, local_shape
+from shardplan.layout.sbp import B, On, P, S, layout_text, permuted
+from shardplan.layout.shards import Range, Shape, grid_of, local_shape, part_of
 
 Finish = Callable[[], list[Tensor]]
 """Waits for a collective, and gives the result of each of its transfers."""
@@ -43,18 +44,18 @@ class Transfer:
         dims = order or tuple(range(len(shape)))
         self._order = None if dims == tuple(sorted(dims)) else dims
         self._inverse = [dims.index(dim) for dim in range(len(dims))]
-        source, target = (
-            tuple(S(dims.index(sbp.dim), sbp.outer, sbp.inner) if isinstance(sbp, S) else sbp for sbp in layout)
-            for layout in (step.source, step.target)
-        )
+        source, target = permuted(step.source, dims), permuted(step.target, dims)
+        result = local_shape(shape, step.target, mesh, coordinate)
         shape = tuple(shape[dim] for dim in dims)
         grid = grid_of(shape, (*source, *target))
         self._before, self._after = (
             tuple(held.size for held in grid.ranges(layout, mesh, coordinate)) for layout in (source, target)
         )
-        self._shape = local_shape(shape, target, mesh, coordinate)
+        self._shape = tuple(result[dim] for dim in dims)
         old, new = source[step.axis], target[step.axis]
-        self.sums = old is P
+        self.sums, self._old, self._new = old is P, old, new
+        self.is_lopsided = isinstance(old, On) or isinstance(new, On)
+        """Whether one member has or gets all. A backend's collectives would pad the others' parts to that."""
         self._joined = grid.cell_of[old] if isinstance(old, S) else None
         self._parted = grid.cell_of[new] if isinstance(new, S) else None
         self._members = mesh.shape[step.axis]
@@ -64,14 +65,14 @@ class Transfer:
     @cached_property
     def _places(self) -> list[Range]:
         """Like `_parts`, made when first used: the planner makes transfers too, for any number of ranks."""
-        return self._ranges(self._after, self._joined)
+        return self._ranges(self._after, self._joined, self._old)
 
     @cached_property
     def _parts(self) -> list[Range]:
-        return self._ranges(self._before, self._parted)
+        return self._ranges(self._before, self._parted, self._new)
 
-    def _ranges(self, cells: Shape, cell: int | None) -> list[Range]:
-        return [] if cell is None else [balanced(cells[cell], self._members, i) for i in range(self._members)]
+    def _ranges(self, cells: Shape, cell: int | None, sbp: Any) -> list[Range]:
+        return [] if cell is None else [part_of(sbp, cells[cell], self._members, i) for i in range(self._members)]
 
     def box(self, shard: Tensor) -> Tensor:
         return (shard.permute(self._order) if self._order else shard).reshape(self._before)

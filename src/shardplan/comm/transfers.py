@@ -42,7 +42,7 @@ def start(job_mesh: JobMesh, transfers: Sequence[Transfer], shards: Sequence[Ten
     if dtype.is_complex:
         boxes = [box.resolve_conj() for box in boxes]
     if all(each.kind is first.kind for each in transfers) and (dtype in _SUMMED_BY_BACKENDS or not first.sums):
-        if group.has_fast_collectives:
+        if group.has_fast_collectives and not first.is_lopsided:
             return start_collective(transfers, boxes, group, donate)
         large = sum(transfer.group_numel for transfer in transfers) * dtype.itemsize > _RING_BYTES
         if first.kind is StepKind.ALL_REDUCE and large and group.size > 2:

@@ -24,7 +24,7 @@ from shardplan.interpreter.loop import Loop
 from shardplan.ir.graph import Call
 from shardplan.layout.machine import NOMINAL
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.sbp import B, Layout, P, replicated
+from shardplan.layout.sbp import B, Layout, P, replicated, unplaced
 from shardplan.layout.shards import normalized
 from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
 from shardplan.ops import registry
@@ -51,7 +51,8 @@ class DispatchEntry:
         layouts = [x.sbp if isinstance(x, GlobalTensor) else replicated(mesh.ndim) for x in operands]
         layouts = [layout if len(layout) == mesh.ndim else layout * mesh.ndim for layout in layouts]
         is_replayed = draws and not is_pointwise(call.op)
-        self.signature = signature = _by_shapes(bound, mesh) if is_replayed else _choose(call, layouts, mesh)
+        seen = list(map(unplaced, layouts)) if draws else layouts  # Random numbers follow from splits alone.
+        self.signature = signature = _by_shapes(bound, mesh) if is_replayed else _choose(call, seen, mesh)
         supply, device_of_view = iter(signature.outputs), operands[0].device if schema.is_view(call.op) else None
         self.metas: list[Any] = [
             spec and global_meta_of(x, job_mesh, next(supply), device_of_view)

@@ -14,7 +14,7 @@ from shardplan.comm.boxes import Box, repartition
 from shardplan.comm.job import JobMesh
 from shardplan.errors import ShardplanError
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.sbp import SBP, S
+from shardplan.layout.sbp import SBP, On, S
 from shardplan.layout.shards import Shape, grid_of, local_shape
 
 
@@ -50,6 +50,10 @@ class MeshChange(NamedTuple):
         held, wanted = boxes_of(self.shape, self.sbp, self.source), boxes_of(self.shape, self.sbp, self.target.mesh)
         if held == wanted:
             return local
+        if isinstance(self.sbp, On):
+            raise ShardplanError(
+                f"A tensor that is {self.sbp} can't meet one on another mesh. Call to_global(B) first."
+            )
         layout = (self.sbp,) * self.target.mesh.ndim
         moved = repartition(local, held, wanted, layout, self.target)
         return moved.reshape(local_shape(self.shape, layout, self.target.mesh, self.target.coordinate))

@@ -158,7 +158,7 @@ def _outline(tape: Tape) -> tuple[Any, ...]:
 
 
 def _unblocked(layout: Layout | None) -> tuple[Any, ...] | None:
-    return layout and tuple(sbp.dim if isinstance(sbp, S) else sbp for sbp in layout)
+    return layout and tuple(sbp.dim if type(sbp) is S else sbp for sbp in layout)
 
 
 class Step:
@@ -180,8 +180,8 @@ class Step:
         stitched, backward = template.backward(template.which, from_inputs=False)
         if self.tape is not template.tape:
             self._kernels = Kernels(self.job_mesh, steps.device, template.kernels, template.spare)
-            programs = template.forward.program, backward.program, *(each.program() for each in template.later)
-            self._match(stitched, [action for program in programs for action in program.actions])
+            later = (action for each in template.later for action in each.program().actions)
+            self._match(stitched, [*template.forward.actions, *backward.actions, *later])
         repeats = self.tape is template.tape
         self.forward = template.forward.bound(self._resizing, self._kernels, repeats)
         self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels, repeats)}
@@ -242,7 +242,7 @@ class Step:
             stitched, backward = self._template.backward(which, from_inputs)
             with contextlib.suppress(CantResize):
                 self._match_backward(resizing := self._resizing.copy(), stitched)
-                resizing.add_actions(backward.program.actions)
+                resizing.add_actions(backward.actions)
                 return backward.bound(resizing, self._kernels)
         own = self._template.lowered(stitch.stitch(self.tape, which), which, self._sharding(), from_inputs=True)
         return own.bound(self._same_sizes(), self._kernels)
@@ -262,7 +262,9 @@ class Step:
         graph = dataclasses.replace(stitched.graph, outputs=values, plain=frozenset())
         step = lower_under(self._plan, graph, {value: forward.inputs[value] for value in stitched.sources}, forward)
         orders = [memory_order(graph.values[value].shape, graph.strides[value]) for value in values]
-        drawing = Forward(step, split_phases(step), Target(self.job_mesh, self._device), stitched.sources, orders)
+        drawing = Forward(
+            step, split_phases(step), Target(self.job_mesh, self._device, self._plan.machine), stitched.sources, orders
+        )
         with torch.no_grad():
             results = iter(drawing.bound(self._same_sizes(), self._kernels)(tensors, keys)[0].values())
         return {node.draw: [next(results) for _ in node.outputs] for node in nodes if node.draw}

@@ -20,7 +20,7 @@ from shardplan.host.gc_pause import gc_paused
 from shardplan.interpreter.kernels import Kernels
 from shardplan.ir.graph import Graph, GraphSharding
 from shardplan.ir.plan import WEIGHTS, PlanSpec
-from shardplan.layout.sbp import Layout
+from shardplan.layout.sbp import B, Layout, On
 from shardplan.planner.application import apply_plan, by_rows
 from shardplan.planner.memory import resting_bytes
 from shardplan.program.instructions import KEYS, Convert, Program, Sliced, needed_for
@@ -28,6 +28,7 @@ from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.phases import Phases, backward_program
 from shardplan.program.regions import MICROBATCH
 from shardplan.program.slicing import backward_from_inputs, output_program, phases_of, rows_of
+from shardplan.program.stages import staged
 from shardplan.program.unsummed import without_last_sums
 from shardplan.program.uploads import with_uploads
 
@@ -82,7 +83,7 @@ class Template:
         self.forward = Forward(step, phases, self._target, sources, orders, self.later)
         backward = self._backward(self.stitched, which, step, phases.backward)
         self._backwards = {(which, False): (self.stitched, backward)}
-        _log.debug("%s\nforward %s\nbackward %s", graph, self.forward.program, backward.program)
+        _log.debug("%s\nforward %s\nbackward %s", graph, self.forward.runs, backward.runs)
 
     def _later(self, step: LoweredStep, plan: PlanSpec, phases: Phases) -> list[Later]:
         groups = [([at], kept) for at, kept in phases.deferred.items() if kept]
@@ -102,6 +103,8 @@ class Template:
     def unsummed(self) -> Backward | None:
         """The planned backward, without the sums over ranks with which the parameters' gradients end."""
         step, program = self._planned
+        if step.staging:
+            return None
         weights = set(step.graph.parameters.values())
         program, left = without_last_sums(program, [at for at, value in enumerate(step.gradients) if value in weights])
         return self._backward(self.stitched, self.which, step, program, left) if left else None
@@ -150,5 +153,8 @@ class Template:
 def lower_under(
     plan: PlanSpec, graph: Graph, inputs: Mapping[int, Layout], forward: GraphSharding | None = None
 ) -> LoweredStep:
+    if plan.stage_modules:  # Each stage gets the whole of what is split over the stages.
+        inputs = {value: (x if isinstance(x, On) else B, *rest) for value, (x, *rest) in inputs.items()}
     step = lower_step(graph, apply_plan(plan, graph, inputs, forward), plan.mesh, plan.machine, plan.compressed)
+    step = staged(step, plan, inputs)
     return with_uploads(step) if WEIGHTS in plan.offloaded else step

@@ -18,15 +18,19 @@ from shardplan.executor.replay import Replay, is_replayable
 from shardplan.executor.unread import Habits, Unread
 from shardplan.interpreter.kernels import Kernels, in_memory_order
 from shardplan.interpreter.loop import Kernel, Loop
+from shardplan.interpreter.staged import StagedLoop
+from shardplan.layout.machine import MachineSpec
 from shardplan.layout.rule import TensorSpec, shard_bytes
-from shardplan.layout.sbp import Layout
-from shardplan.layout.shards import Shape
+from shardplan.layout.sbp import Layout, On, unplaced
+from shardplan.layout.shards import Shape, local_shape
 from shardplan.layout.strides import memory_order
 from shardplan.program.instructions import KEYS, Action, Convert, Program, Register
 from shardplan.program.lowering import LoweredStep
 from shardplan.program.passes import finalize
 from shardplan.program.phases import Phases, copied_for, recomputed_from
+from shardplan.program.pipeline import Pipeline, backward_pipeline, forward_pipeline, output_stages, pipeline_of
 from shardplan.program.resizing import Resizing
+from shardplan.program.timetable import rough_seconds, timetable
 
 Held = dict[Register, Any]
 
@@ -47,8 +51,17 @@ class Port(NamedTuple):
         local = in_memory_order(shard_of(x, self.layout, self.job_mesh), self.order)
         return local.detach() if local is x else local  # A script may replace its `data` before the backward.
 
+    def own(self, local: Tensor) -> Tensor:
+        """From a program's result, which is a mere token if another stage holds the value."""
+        sbp, job_mesh = self.layout[0], self.job_mesh
+        if isinstance(sbp, On) and sbp.index != job_mesh.coordinate[0]:
+            return local.new_empty(
+                local_shape(self.spec.shape, self.layout, job_mesh.mesh, job_mesh.coordinate), dtype=self.spec.dtype
+            )
+        return local
+
     def tensor(self, local: Tensor) -> Tensor:
-        local = in_memory_order(local.clone() if self.shared else local, self.order)
+        local = in_memory_order(self.own(local.clone() if self.shared else local), self.order)
         if self.plain:
             return local.detach()
         return wrap(local, dense_meta(self.spec.shape, local, self.job_mesh, self.layout, self.order))
@@ -77,6 +90,7 @@ class Target(NamedTuple):
 
     job_mesh: JobMesh
     device: torch.device
+    machine: MachineSpec
     returns_memory: bool = False
     """As for `Loop`."""
     fused: bool = False
@@ -89,26 +103,38 @@ class Target(NamedTuple):
     habits: Habits | None = None
 
 
+def _binder(runs: Program | Pipeline, target: Target) -> Callable[[Kernels, Callable[[Action], Action]], Kernel]:
+    """From the kernels, and the actions at some sizes, to a function that runs it on a list of its inputs."""
+    if isinstance(runs, Pipeline):
+        tasks = timetable(runs, target.job_mesh.mesh, target.machine, partial(rough_seconds, machine=target.machine))
+        return StagedLoop(runs, tasks, target.job_mesh, target.device, target.returns_memory).bound
+    loop = Loop(runs, target.returns_memory)
+    return lambda kernels, resized: partial(loop.run, [kernels(resized(action)) for action in runs.actions])
+
+
 class _Phase:
-    def __init__(self, step: LoweredStep, program: Program, target: Target) -> None:
-        self._graph, self._job_mesh, self._returns_memory = step.graph, target.job_mesh, target.returns_memory
-        self.program = finalize(program, step.mesh, target.device.type, target.fused)
-        self._loop = Loop(self.program, target.returns_memory)
+    def __init__(self, step: LoweredStep, program: Program, target: Target, pipeline: Pipeline | None) -> None:
+        self._graph, self._job_mesh, self._step, self._target = step.graph, target.job_mesh, step, target
+        self.program = program if pipeline else finalize(program, step.mesh, target.device.type, target.fused)
+        self.runs = pipeline or self.program
+        self.actions, self._bind = self.runs.actions, _binder(self.runs, target)
         self._constants = {step.inputs[value]: x for value, x in step.graph.constants.items()}
         self._takes: dict[int, tuple[Register, Port]] = {}
         """By the position of a source or an output."""
         self._gives: dict[int, Port] = {}
         self._run: Callable[..., list[Any]]
-        self._takes_sinks = True
-        self._device, self._replayed = target.device, target.replayed and is_replayable(program)
+        self._takes_sinks = pipeline is None
+        self._device, self._replayed = target.device, target.replayed and not pipeline and is_replayable(program)
         self._fixed = {step.inputs[value] for value in step.graph.parameters.values()} | set(self._constants)
         """The inputs that lie in the same place at each run."""
         self._handed = 0
-        self._kernel: Callable[[Action], Kernel]
+        self._bound_to: tuple[Kernels, Callable[[Action], Action]]
         self._later_ports: dict[int, Port] = {}
 
     def _port(self, value: int, layout: Layout, **more: Any) -> Port:
         spec = self._graph.values[value]
+        home = self._step.staging.homes.get(value) if self._step.staging and not more.get("plain") else None
+        layout = unplaced(layout) if home is None else (On(home), *layout[1:])
         fields = {"order": memory_order(spec.shape, self._graph.strides[value]), **more}
         return Port(spec, layout=layout, job_mesh=self._job_mesh, **fields)
 
@@ -124,9 +150,8 @@ class _Phase:
         phase._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
         phase._gives = {at: resized(port) for at, port in self._gives.items()}
         phase._later_ports = {at: resized(port) for at, port in self._later_ports.items()}
-        loop, own = self._loop, [kernels(resizing.action(action)) for action in self.program.actions]
-        phase._run = lambda *arguments: loop.run(own, *arguments)
-        phase._kernel = lambda action: kernels(resizing.action(action))
+        phase._bound_to = kernels, resizing.action
+        phase._run = self._bind(*phase._bound_to)
         if repeats and self._replayed:
             fixed = {at for at, register in enumerate(self.program.inputs) if register in self._fixed}
             phase._takes_sinks = False
@@ -145,7 +170,10 @@ class Forward(_Phase):
         later: Sequence[Later] = (),
     ) -> None:
         """`sources` are the values of the tensors that it is given. An output without an order is not handed over."""
-        super().__init__(step, phases.forward, target)
+        pipeline, self.stages_of_saved = (
+            forward_pipeline(step, phases, target.device.type, target.fused) if step.staging else (None, {})
+        )
+        super().__init__(step, phases.forward, target, pipeline)
         graph, sharding = step.graph, step.sharding
         self.sources, self._habits = sources, target.habits
         self.source_registers = [step.inputs[value] for value in sources]
@@ -213,11 +241,17 @@ class Forward(_Phase):
         )
 
     def _compute(self, later: Later, held: Held) -> dict[int, Tensor]:
-        program = finalize(later.program(), self._job_mesh.mesh, self._device.type)
-        kernels = list(map(self._kernel, program.actions))
-        results = Loop(program, self._returns_memory).run(kernels, [held[register] for register in program.inputs])
+        program, step, ports = later.program(), self._step, self._later_ports
+        runs: Program | Pipeline
+        if step.staging:
+            runs = pipeline_of(
+                program, step, self.stages_of_saved, output_stages(step, later.positions), self._device.type
+            )
+        else:
+            runs = finalize(program, step.mesh, self._device.type)
+        results = _binder(runs, self._target)(*self._bound_to)([held[register] for register in runs.inputs])
         return {
-            at: in_memory_order(x.clone() if is_shared else x, self._later_ports[at].order)
+            at: in_memory_order(ports[at].own(x.clone() if is_shared else x), ports[at].order)
             for at, x, is_shared in zip(later.positions, results, _shared(program.outputs, program), strict=True)
         }
 
@@ -237,7 +271,13 @@ class Backward(_Phase):
 
         `unsummed` has the step that is left to take for some of the program's outputs.
         """
-        super().__init__(step, program, target)
+        saved = forward.stages_of_saved
+        super().__init__(
+            step,
+            program,
+            target,
+            backward_pipeline(step, program, saved, target.device.type, target.fused) if step.staging else None,
+        )
         self._fixed.update(forward.saved)
         for at, register in step.tangents.items():
             self._takes[at] = register, self._port(step.graph.tangents[at], step.sharding.outputs[at])
@@ -277,7 +317,7 @@ class Backward(_Phase):
         gradients = {}
         for place, (at, port) in enumerate(self._gives.items()):
             if (shard := results.pop()) is not None and place in sinks:
-                sinks[place](shard)
+                sinks[place](port.own(shard))
             elif shard is not None:
                 gradients[at] = port.tensor(shard)
         return gradients

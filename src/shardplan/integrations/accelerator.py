@@ -57,10 +57,11 @@ def _be_one_process(on_cpu: bool) -> None:
     real = detached_state(distributed_type=DistributedType.MULTI_CPU, num_processes=size)
     shared.update({name: getattr(real, name) for name in _BY_RANK})
     shared.update(wait_for_everyone=preparation.wait_for_all, destroy_process_group=lambda group=None: None)
-    for function in (operations.broadcast, operations.broadcast_object_list):
+    for name in ("broadcast", "broadcast_object_list"):
+        function = getattr(operations, name)
         for module in list(sys.modules.values()) if function is not _broadcast else ():  # They import it by name.
-            if getattr(module, "__dict__", {}).get(function.__name__) is function:
-                setattr(module, function.__name__, _broadcast)
+            if getattr(module, "__dict__", {}).get(name) is function:
+                setattr(module, name, _broadcast)
 
 
 def _broadcast(item: Any = None, from_process: int = 0, **named: Any) -> Any:

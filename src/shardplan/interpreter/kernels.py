@@ -18,6 +18,7 @@ from shardplan.comm.replicas import take_from_first
 from shardplan.comm.transfer import Finish, Transfer
 from shardplan.interpreter.compiled import Compiled, interpret
 from shardplan.interpreter.loop import Kernel
+from shardplan.interpreter.messages import message_kernel
 from shardplan.interpreter.slices import Turns, collect
 from shardplan.ir.graph import Call
 from shardplan.kernels.dropout.op import drawing
@@ -37,6 +38,7 @@ from shardplan.program.instructions import (
     Fused,
     InPlace,
     Prepare,
+    Send,
     Sliced,
     Start,
     Upload,
@@ -107,12 +109,14 @@ class Kernels:
                 key = action, *(self.shard(each).geometry for each, _, _ in steps if isinstance(each, Compute))
                 return self._compiled.setdefault(key, Compiled(self._job_mesh.job, function))
             case Sliced(count, body):
-                kernels = [list(map(each, body.actions)) for each in self._in_turns(count)]
+                kernels = [list(map(each, body.actions)) for each in self.in_turns(count)]
                 return Turns(action, kernels, self._job_mesh.mesh, self._spare if self._device.type == "cpu" else None)
             case Collect(convert):
                 return partial(collect, self._transfer(convert), self._job_mesh.coordinate[-1])
+            case Send():
+                return message_kernel(action, self._job_mesh, self._device)
 
-    def _in_turns(self, count: int) -> list[Kernels]:
+    def in_turns(self, count: int) -> list[Kernels]:
         if count not in self._turns:
             meshes = (self._job_mesh.in_turn(turn, count) for turn in range(count))
             self._turns[count] = [Kernels(each, self._device, None, self._spare) for each in meshes]

@@ -6,16 +6,16 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 from shardplan.checks import Amount, check_fields, check_names, described, listed
 from shardplan.errors import ShardplanError
 from shardplan.ir.compression import Compression
 from shardplan.ir.optimizer_costs import OPTIMIZERS
+from shardplan.ir.strategies import Fixed, Strategy
 from shardplan.layout.machine import MachineSpec
 from shardplan.units import parse_size
 
-Strategy = Literal["auto", "data", "zero", "tensor", "replicate"]
 _Flag = Annotated[bool, described("True or False")]
 _Pins = Annotated[Mapping[str, Any], described('a mapping of name patterns to SBPs, as in {"*.embed": S(0)}')]
 
@@ -24,10 +24,11 @@ _Pins = Annotated[Mapping[str, Any], described('a mapping of name patterns to SB
 class Config:
     """The keyword settings that `parallelize`, `plan` and `verify` take."""
 
-    strategy: Strategy = "auto"
+    strategy: Strategy | Fixed = "auto"
     """`"auto"` searches all plans. The others restrict the same search: `"data"` keeps parameters B and splits the
     batch; `"zero"` also splits parameters at rest and gathers them for use; `"tensor"` splits parameters and uses them
-    where they lie; `"replicate"` splits nothing."""
+    where they lie; `"pipeline"` puts stages on the mesh's first axis; `"replicate"` splits nothing. A `Fixed`
+    restricts it to one layout."""
     machine: MachineSpec | None = None
     """The rates that price a plan. None measures this machine."""
     memory_limit: int | None = None
@@ -52,7 +53,7 @@ class Config:
     wait_time: Amount | None = None
     """Seconds that each collective costs unless other work hides it. None means the latency of its link."""
     overlap: _Flag = True
-    """Whether to discount sending gradients and gathering weights, which happen while ops run."""
+    """Whether collectives are taken to go on while ops run."""
     compile: _Flag = False
     """Whether Inductor fuses each rank's pointwise ops and reductions. Without a compiler, it warns and does not."""
     compression: Compression | None = None
@@ -74,7 +75,7 @@ class Config:
         if self.memory_limit is not None:
             own["memory_limit"] = parse_size(self.memory_limit, "memory_limit")
         for name, choices in (("strategy", get_args(Strategy)), ("optimizer", tuple(OPTIMIZERS))):
-            if own[name] not in choices:
+            if own[name] not in choices and not (name == "strategy" and isinstance(self.strategy, Fixed)):
                 raise ShardplanError(f"{name}={own[name]!r} is unknown. Choose from {listed(choices)}.")
         if not isinstance(self.machine, MachineSpec | None):
             raise ShardplanError(f'machine must be a Machine, such as Machine.preset("h100"), not {self.machine!r}.')

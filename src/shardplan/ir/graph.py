@@ -93,6 +93,30 @@ class Graph:
                 live.append(index)
         return live[::-1]
 
+    @cached_property
+    def weights(self) -> frozenset[int]:
+        """The parameters, and what is computed from those alone."""
+        found = set(self.parameters.values())
+        for _, node in self.live_nodes():
+            if node.inputs and found.issuperset(node.inputs):
+                found.update(node.outputs)
+        return frozenset(found)
+
+    @cached_property
+    def light(self) -> frozenset[int]:
+        """The values that depend on no weight and have no gradient, such as masks."""
+        heavy = {*self.parameters.values(), *self.gradients, *self.tangents.values()}
+        for _, node in self.live_nodes():
+            if not heavy.isdisjoint(node.inputs):
+                heavy.update(node.outputs)
+        return frozenset(range(len(self.values))) - heavy
+
+    @cached_property
+    def activations(self) -> frozenset[int]:
+        """The forward's other values."""
+        made = (value for _, node in self.live_nodes() if not node.backward for value in node.outputs)
+        return frozenset((*self.arguments, *made)) - self.weights - self.light
+
     def __repr__(self) -> str:
         """Its live nodes, one to a line."""
         names = {value: name for name, value in self.parameters.items()}

@@ -38,13 +38,17 @@ class Forecast:
     remote_bytes: Number = 0.0
     """What a rank sends in a step in the collectives whose groups span machines."""
     compute_time: Number = 0.0
-    """Seconds of forward and backward ops."""
+    """Seconds of forward and backward ops, on the busiest stage."""
     communication_time: Number = 0.0
-    """Seconds of conversions between layouts."""
+    """Seconds for which it waits for conversions between layouts."""
+    idle_time: Number = 0.0
+    """Seconds for which it waits for other stages: the bubbles."""
     optimizer_time: Number = 0.0
     """Seconds of the optimizer's step."""
     module_times: Mapping[str, tuple[Number, Number]] = field(default_factory=dict)
     """Each module's own seconds of compute and of communication."""
+    timeline: tuple[tuple[tuple[str, Number, Number], ...], ...] = ()
+    """For each stage, what it does from when to when. A long one is thinned."""
     peak_memory: Count = 0
     """Bytes on the fullest rank, at the fullest moment of a step."""
     peak_at: str = ""
@@ -69,7 +73,7 @@ class Forecast:
     @property
     def step_time(self) -> float:
         """Seconds for forward, backward and optimizer."""
-        return self.compute_time + self.communication_time + self.optimizer_time
+        return self.compute_time + self.communication_time + self.idle_time + self.optimizer_time
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -98,6 +102,10 @@ class PlanSpec:
     """Runs of modules in which that is done only for cheap ops whose operands are saved anyway, such as activations."""
     microbatches: Annotated[int, described("a whole number, 1 or more", ge=1)] = 1
     """Into how many slices a call cuts each rank's rows, to run them in turn."""
+    stage_modules: tuple[tuple[str, ...], ...] = ()
+    """If the mesh's first axis has stages, the modules that each runs. Their parameters are `On` that stage."""
+    defers_weight_gradients: bool = False
+    """Whether a stage puts off its weights' gradients into the time that it would wait."""
     slice_bytes: Annotated[int, described("a whole number, 1 or more", ge=1)] | None = None
     """An output head, a wide MLP or attention whose tensors are larger runs in slices of tokens, of this size."""
     defers_outputs: bool = False
@@ -115,6 +123,11 @@ class PlanSpec:
     """What a step is predicted to cost."""
     choices: Mapping[str, tuple[str, tuple[Choice, ...]]] = field(default_factory=dict, compare=False)
     """For each op's place in the graph: the call that was priced there, and what it does on each axis. A cache."""
+
+    @property
+    def stages(self) -> int:
+        """How many stages the model is cut into: 1 unless it is a pipeline."""
+        return len(self.stage_modules) or 1
 
     @property
     def is_sliced(self) -> bool:

@@ -17,7 +17,7 @@ from shardplan.ir import files
 from shardplan.ir.machine_file import machine_from_json, machine_to_json
 from shardplan.ir.plan import Comparison, Forecast, PlanSpec
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.sbp import Layout, P, layout_text, parse_layout
+from shardplan.layout.sbp import Layout, On, P, S, layout_text, parse_layout
 from shardplan.layout.shards import check_layout
 from shardplan.layout.signatures import Choice, Linear, Split
 from shardplan.units import size_text
@@ -36,6 +36,8 @@ _SETTINGS = (
     "defers_outputs",
     "offloaded",
     "autocast",
+    "stage_modules",
+    "defers_weight_gradients",
 )
 _FIGURES = tuple(each.name for each in fields(Forecast) if each.name != "fixed_strategies")
 _TYPES = get_type_hints(PlanSpec, include_extras=True) | get_type_hints(Forecast, include_extras=True)
@@ -119,6 +121,9 @@ def _plan_from_json(data: Mapping[str, Any]) -> PlanSpec:
     with _in("choices"):
         choices = {at: (call, tuple(map(_choice, x))) for at, (call, x) in choices.items() if len(x) == mesh.ndim}
     figures = {name: _field(given, name, _TYPES[name]) for name in _FIGURES if name in given}
+    settings = {name: _field(given, name, _TYPES[name]) for name in _SETTINGS if name in given}
+    with _in("stage_modules"):
+        settings["stage_modules"] = _stage_modules(settings.get("stage_modules", ()), layouts, mesh)
     return PlanSpec(
         mesh=mesh,
         shapes={name: each["shape"] for name, each in parameters.items()},
@@ -126,8 +131,24 @@ def _plan_from_json(data: Mapping[str, Any]) -> PlanSpec:
         machine=machine,
         forecast=Forecast(fixed_strategies=_field(given, "comparison", Comparison), **figures),
         choices=choices,
-        **{name: _field(given, name, _TYPES[name]) for name in _SETTINGS if name in given},
+        **settings,
     )
+
+
+def _stage_modules(given: Any, layouts: Mapping[str, Layout], mesh: Mesh) -> tuple[tuple[str, ...], ...]:
+    """If they are left out, a module runs where its parameters lie."""
+    if len(given) not in (0, mesh.shape[0]):
+        raise ShardplanError(f"There are {len(given)} stages, but {mesh} has {mesh.shape[0]}. Delete the field.")
+    if any(
+        type(sbp) is (On if axis else S)
+        for layout in layouts.values()
+        for axis, sbp in enumerate(layout)
+        if axis or given
+    ):
+        raise ShardplanError("Stages lie on the first axis alone, where a parameter is then On(stage) or B.")
+    owners = {name.rpartition(".")[0]: sbp.index for name, (sbp, *_) in layouts.items() if isinstance(sbp, On)}
+    found = (tuple(name for name, each in owners.items() if name and each == stage) for stage in range(mesh.shape[0]))
+    return given or tuple(found if owners else ())
 
 
 def _layout(name: str, parameter: _Parameter, mesh: Mesh) -> Layout:

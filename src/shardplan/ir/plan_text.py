@@ -51,19 +51,21 @@ def facts(plan: PlanSpec) -> dict[str, str]:
     """The plan's headline figures, by label. Those that it does not have are left out."""
     found = {"no search": plan.obstacle and f"the model {plan.obstacle}"}
     if plan.forecast.step_time:
-        parts = map(
-            time_text, (plan.forecast.compute_time, plan.forecast.communication_time, plan.forecast.optimizer_time)
-        )
+        forecast = plan.forecast
+        parts = {"compute": forecast.compute_time, "communication": forecast.communication_time}
+        parts |= ({"bubbles": forecast.idle_time} if plan.stage_modules else {}) | {
+            "optimizer": forecast.optimizer_time
+        }
         limit = f", of a limit of {size_text(plan.memory_limit)}" if plan.memory_limit else ""
         turns = ", on each axis with the others fixed" if plan.forecast.by_turns else ""
         found |= {
             "job": _job(plan),
-            "step": "{} predicted: compute {}, communication {}, optimizer {}".format(
-                time_text(plan.forecast.step_time), *parts
-            ),
+            "step": f"{time_text(forecast.step_time)} predicted: "
+            + ", ".join(f"{name} {time_text(x)}" for name, x in parts.items()),
             "speed": _speed(plan),
             "memory": f"{size_text(plan.forecast.peak_memory)} a rank at the peak, with {plan.optimizer}{limit}",
             **plan.forecast.splits,
+            "stages": _stages(plan),
             "slices": _slices(plan),
             "converts": ", ".join(f"{count} × {kind}" for kind, count in plan.forecast.conversions.items())
             or "nothing",
@@ -102,6 +104,12 @@ def _speed(plan: PlanSpec) -> str:
         forecast.remote_bytes and f"{size_text(forecast.remote_bytes)} a rank and step across machines",
     ]
     return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def _stages(plan: PlanSpec) -> str:
+    stages = [_names(names) for names in plan.stage_modules]
+    shown = stages if len(stages) <= 4 else [*stages[:2], f"{len(stages) - 3} more", stages[-1]]
+    return " | ".join(shown) + "; weights' gradients fill the bubbles" * plan.defers_weight_gradients
 
 
 def _slices(plan: PlanSpec) -> str:

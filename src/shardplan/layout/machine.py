@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from shardplan.checks import Positive, check_fields, check_names, described
+from shardplan.checks import Amount, Positive, check_fields, check_names, described
 from shardplan.layout.mesh import Mesh
 from shardplan.units import parse_size
 
@@ -29,6 +29,8 @@ class MachineSpec:
     """Operations a second in a float32 matmul."""
     reached_share: Annotated[float, described("a number above 0, up to 1", ge=1e-30, le=1)] = 1.0
     """The share of the hardware's peak that this is. It only serves to report a plan's share of the peak."""
+    half_rate_size: Amount = 0.0
+    """The entries of its result at which a product reaches half its rate, as small ones leave units idle."""
     conv_rate: Positive = 50e9
     """Operations a second in a float32 convolution."""
     half_precision_gain: Positive = 1.0
@@ -53,10 +55,14 @@ class MachineSpec:
     """As `local_latency`, between machines."""
     remote_bandwidth: Positive = 0.5e9
     """As `local_bandwidth`, between machines."""
+    hop_latency: Amount = 0.0
+    """Seconds that a collective waits longer for each machine that it spans beyond two."""
+    congestion: Amount = 0.0
+    """The share by which its sending takes longer each time that those machines double."""
     collectives: _Collectives = field(default_factory=dict)
     """Latency and bandwidth where one collective differs from its link's, under names such as "local all-reduce"."""
     hidden_share: Annotated[float, described("a number from 0 to 1", ge=0, le=1)] = 0.0
-    """The share of the time for sending gradients and gathering weights during which ops can run."""
+    """The share of a collective's time inside a machine during which ops can run. On CPU, the cores do the copying."""
     ranks_per_machine: Annotated[int, described("a positive integer or None", gt=0, le=1 << 40)] | None = None
     """How many consecutive ranks share a machine. None means all of them."""
     memory: int | None = None
@@ -97,10 +103,22 @@ class MachineSpec:
         if together is None or not self.crosses_machines(mesh, axis):
             return self.collectives.get(f"local {collective}", (self.local_latency, self.local_bandwidth))
         latency, bandwidth = self.collectives.get(f"remote {collective}", (self.remote_latency, self.remote_bandwidth))
+        cards = together // math.prod(mesh.shape[axis + 1 :])
+        machines = max(mesh.shape[axis] / max(cards, 1), 2)
+        latency, bandwidth = (
+            latency + (machines - 2) * self.hop_latency,
+            bandwidth / (1 + self.congestion * math.log2(machines / 2)),
+        )
         if self.device == "cuda" and collective != "all-to-all":
-            cards = together // math.prod(mesh.shape[axis + 1 :])
             bandwidth = max(bandwidth, min(cards * bandwidth, self.local_bandwidth))
         return latency, bandwidth
+
+    def link_between(self, mesh: Mesh, first: int, second: int) -> tuple[float, float]:
+        """The same for a message between two stages."""
+        width, together = mesh.size // mesh.shape[0], self.ranks_per_machine or mesh.size
+        if min(first, second) * width // together == (max(first, second) * width + width - 1) // together:
+            return self.local_latency, self.local_bandwidth
+        return self.remote_latency, self.remote_bandwidth
 
 
 NOMINAL = MachineSpec()

@@ -6,7 +6,7 @@ Equal SBPs are the same object, so layouts hash and compare at the speed of poin
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -53,6 +53,35 @@ class S:
 _splits: WeakValueDictionary[tuple[int, int, int], S] = WeakValueDictionary()
 
 
+class On(S):
+    """The rank at `index` on the axis holds the whole value, and the others nothing. A stage's weights lie so.
+
+    It counts as a split, of a piece of one entry in front of dim 0. A scalar can't lie so.
+    """
+
+    __slots__ = ("index",)
+    index: int
+
+    def __new__(cls, index: int) -> On:
+        if type(index) is not int or index < 0:
+            raise ShardplanError(f"On takes a rank's index on the axis, 0 or more, not {index!r}.")
+        if index not in _places:
+            place = object.__new__(cls)
+            for name, value in (("dim", 0), ("outer", 1), ("inner", 1), ("index", index)):
+                object.__setattr__(place, name, value)
+            _places.setdefault(index, place)
+        return _places[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return On, (self.index,)
+
+    def __repr__(self) -> str:
+        return f"On({self.index})"
+
+
+_places: dict[int, On] = {}
+
+
 class Unsplit:
     """An SBP under which every rank holds the whole shape. `B` and `P` are the only two."""
 
@@ -86,6 +115,16 @@ def without_partial(layout: Layout) -> Layout:
     return tuple(B if sbp is P else sbp for sbp in layout)
 
 
+def unplaced(layout: Layout) -> Layout:
+    """`layout` with B in place of `On`."""
+    return tuple(B if isinstance(sbp, On) else sbp for sbp in layout) if On in map(type, layout) else layout
+
+
+def permuted(layout: Layout, dims: Sequence[int]) -> Layout:
+    """The layout of `x.permute(dims)`, if `x` has this one."""
+    return tuple(S(dims.index(x.dim), x.outer, x.inner) if type(x) is S else x for x in layout)
+
+
 def summed_on(axes: Collection[int], layout: Layout) -> Layout:
     """`layout` with P in place of B on `axes`."""
     return tuple(P if axis in axes and sbp is B else sbp for axis, sbp in enumerate(layout))
@@ -99,12 +138,12 @@ def layout_text(layout: Layout) -> str:
 def parse_layout(text: str) -> Layout:
     """What `layout_text` gives, with or without the brackets."""
     split = r"S\((-?\d{1,9})(?:,(?:outer=)?(\d{1,18}))?(?:,(?:inner=)?(\d{1,18}))?\)"
-    one, bare = f"(?:{split}|([BP]))", "".join(text.split())
+    one, bare = f"(?:{split}|([BP])|On\\((\\d{{1,7}})\\))", "".join(text.split())
     if not re.fullmatch(rf"{one}(,{one})*,?|\({one}(,{one})*,?\)", bare, re.IGNORECASE):
         raise ShardplanError(
             f"{text!r} is not a layout. Write one SBP for each axis, such as S(0) or (B, S(1, outer=3))."
         )
     return tuple(
-        (B if whole in "Bb" else P) if whole else S(int(dim), int(outer or 1), int(inner or 1))
-        for dim, outer, inner, whole in re.findall(one, bare, re.IGNORECASE)
+        (B if whole in "Bb" else P) if whole else On(int(at)) if at else S(int(dim), int(outer or 1), int(inner or 1))
+        for dim, outer, inner, whole, at in re.findall(one, bare, re.IGNORECASE)
     )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.layout.mesh import Coordinate, Mesh
-from shardplan.layout.sbp import B, Layout, S, Unsplit
+from shardplan.layout.sbp import B, Layout, On, S, Unsplit
 
 Shape = tuple[int, ...]
 
@@ -28,6 +28,11 @@ def balanced(size: int, parts: int, index: int) -> Range:
     return Range(index * base + min(index, extra), base + (index < extra))
 
 
+def part_of(sbp: S, size: int, parts: int, index: int | None) -> Range:
+    """Of a cell that `sbp` splits. Without an index, the largest."""
+    return Range(0, size * (index in (None, sbp.index))) if isinstance(sbp, On) else balanced(size, parts, index or 0)
+
+
 class Grid(NamedTuple):
     """A tensor's shape, refined so that every split is a plain split of one cell."""
 
@@ -36,13 +41,13 @@ class Grid(NamedTuple):
     """The dim of the tensor that each cell is a piece of."""
     cell_of: dict[S, int]
 
-    def ranges(self, layout: Layout, mesh: Mesh, coordinate: Coordinate) -> list[Range]:
-        """What the rank at `coordinate` holds of each cell."""
+    def ranges(self, layout: Layout, mesh: Mesh, coordinate: Coordinate | None) -> list[Range]:
+        """What the rank at `coordinate` holds of each cell; or else a rank that holds the most."""
         held = [Range(0, size) for size in self.cells]
-        for sbp, parts, index in zip(layout, mesh.shape, coordinate, strict=True):
+        for sbp, parts, index in zip(layout, mesh.shape, coordinate or (None,) * mesh.ndim, strict=True):
             if isinstance(sbp, S):
                 cell = self.cell_of[sbp]
-                part = balanced(held[cell].size, parts, index)
+                part = part_of(sbp, held[cell].size, parts, index)
                 held[cell] = Range(held[cell].start + part.start, part.size)
         return held
 
@@ -50,9 +55,10 @@ class Grid(NamedTuple):
 def refine(shape: Shape, sbps: Iterable[S | Unsplit]) -> Grid | None:
     """The grid on which all of `sbps` are plain splits, or None if two of them overlap."""
     splits = {sbp for sbp in sbps if isinstance(sbp, S)}
-    cells: list[int] = []
-    dims: list[int] = []
-    cell_of: dict[S, int] = {}
+    places = sorted((sbp for sbp in splits if isinstance(sbp, On)), key=lambda sbp: sbp.index)
+    splits.difference_update(places)
+    cells, dims = [1] * len(places), [0] * len(places)
+    cell_of: dict[S, int] = {sbp: cell for cell, sbp in enumerate(places)}
     for dim, size in enumerate(shape):
         covered, first = 1, len(cells)
         for split in sorted((s for s in splits if s.dim == dim), key=lambda s: (s.outer, -s.inner)):
@@ -78,10 +84,10 @@ def grid_of(shape: Shape, sbps: Iterable[S | Unsplit]) -> Grid:
 
 @lru_cache(maxsize=1 << 16)
 def local_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Coordinate | None = None) -> Shape:
-    """The shape of a rank's shard. Without a coordinate it is rank 0's, which is the largest."""
+    """The shape of a rank's shard. Without a coordinate it is the largest, which is rank 0's but for `On`."""
     grid = grid_of(shape, layout)
     local = [1] * len(shape)
-    for dim, held in zip(grid.dims, grid.ranges(layout, mesh, coordinate or (0,) * mesh.ndim), strict=True):
+    for dim, held in zip(grid.dims, grid.ranges(layout, mesh, coordinate), strict=True):
         local[dim] *= held.size
     return tuple(local)
 
@@ -96,7 +102,7 @@ def canonical(shape: Shape, layout: Layout, mesh: Mesh) -> Layout:
             for other, size in zip(layout, mesh.shape, strict=True):
                 if other is sbp:
                     parts *= size
-                elif isinstance(other, S) and other.dim == sbp.dim:
+                elif type(other) is S and other.dim == sbp.dim:
                     break
             else:
                 if shape[sbp.dim] // (sbp.outer * sbp.inner) % parts == 0:
@@ -123,7 +129,11 @@ def check_layout(sbp: object, shape: Shape, mesh: Mesh, *, whole_shape: bool = T
             f"sbp={sbp!r} has {len(sbps)} SBP(s), but {mesh} has {mesh.ndim} axis(es). "
             f"Pass one SBP for each axis, such as sbp={(S(0), *[B] * (mesh.ndim - 1))}."
         )
-    layout = tuple(_check_split(each, shape, whole_shape) if isinstance(each, S) else each for each in sbps)
+    for each, size in zip(sbps, mesh.shape, strict=True):
+        if isinstance(each, On) and (each.index >= size or not shape or not whole_shape):
+            cause = "A scalar can't lie so: use B" if not shape else f"Pass an index below {size}, and the whole shape"
+            raise ShardplanError(f"sbp has {each}, for shape {shape} on an axis of {size} rank(s). {cause}.")
+    layout = tuple(_check_split(each, shape, whole_shape) if type(each) is S else each for each in sbps)
     if whole_shape and refine(shape, layout) is None:
         raise ShardplanError(
             f"sbp={sbp!r} splits overlapping pieces of one dim. "

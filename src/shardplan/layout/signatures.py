@@ -14,7 +14,7 @@ from shardplan.layout.mesh import Coordinate, Mesh
 from shardplan.layout.pattern import Fit
 from shardplan.layout.routes import route
 from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
-from shardplan.layout.sbp import SBP, B, Layout, P, S
+from shardplan.layout.sbp import SBP, B, Layout, On, P, S
 from shardplan.layout.shards import canonical, local_shape, refine
 
 
@@ -38,8 +38,8 @@ class Compressed(Enum):
     GRADIENT = "compressed"
 
 
-Choice = Split | Linear | Compressed | None
-"""What an op does on one axis. None is to run replicated."""
+Choice = Split | Linear | Compressed | On | None
+"""What an op does on one axis. None is to run replicated, and `On` to run on one rank, as only the eager path does."""
 
 
 class Signature(NamedTuple):
@@ -102,6 +102,8 @@ class BoundRule:
             return B if is_result else P
         if isinstance(choice, Linear):
             return P if is_result or index in choice.operands else B
+        if isinstance(choice, On):
+            return choice if self.tensors[index].ndim else P if is_result else B
         assert choice is not None
         if self.rule.keeps and index == len(self.tensors) - 1:
             return B
@@ -140,6 +142,8 @@ class BoundRule:
         return self._splits_for[index, sbp]
 
     def _split_for(self, index: int, sbp: S) -> Split | None:
+        if isinstance(sbp, On):
+            return None
         before, end = 1, self.tensors[index].shape[sbp.dim] // sbp.inner
         for name in self.dims[index][sbp.dim]:
             after = before * self.sizes[name]
@@ -213,6 +217,7 @@ class BoundRule:
         if self.rule.kind == "conv":
             rate, gain = machine.conv_rate, machine.conv_half_precision_gain or gain
         rate *= gain if self.inputs and self.inputs[0].dtype.itemsize == 2 else 1
+        rate /= 1 + machine.half_rate_size / max(sum(local.outputs), 1)
         return machine.op_overhead + work / rate + (sum(local.inputs) + sum(local.outputs)) * per_entry
 
     def hidden_bytes(self, signature: Signature, mesh: Mesh) -> tuple[int, int]:
@@ -243,11 +248,20 @@ class BoundRule:
         found: list[Choice] = []
         for index, layout in enumerate(layouts):
             sbp = layout[axis]
-            if isinstance(sbp, S):
+            if isinstance(sbp, On):
+                found += [sbp] * self._can_run_on_one
+            elif isinstance(sbp, S):
                 found += self.with_pairs(self.split_for(index, sbp))
             elif sbp is P:
                 found += [linear for linear in self.linear if index in linear.operands]
         return list(dict.fromkeys(found))
+
+    @property
+    def _can_run_on_one(self) -> bool:
+        """A scalar result is then P, which won't do for a view or a truth value."""
+        scalars = [spec for spec in self.outputs if not spec.ndim]
+        is_summed = self.rule.kind != "view" and all(spec.dtype.is_floating_point for spec in scalars)
+        return bool(self.outputs) and not self.rule.keeps and (is_summed or not scalars)
 
     def cheapest(
         self, layouts: Sequence[Layout], options: Sequence[Iterable[Choice]], mesh: Mesh, machine: MachineSpec

@@ -15,7 +15,7 @@ from shardplan._torch import schema
 from shardplan.ir.graph import Call, specs_in
 from shardplan.layout.mesh import Coordinate, Mesh
 from shardplan.layout.rule import LocalSizes, TensorSpec
-from shardplan.layout.sbp import S
+from shardplan.layout.sbp import On, S
 from shardplan.layout.shards import Range, Shape, grid_of, local_shape
 from shardplan.layout.signatures import BoundRule, Signature, Split
 from shardplan.layout.strides import dense_strides
@@ -57,7 +57,9 @@ class Shard:
         """The local shape of each result."""
         self.factors = bound.split_factors(signature.choices)
         """The factors that are split."""
-        self.empty = any(getattr(self.sizes, factor) == 0 for factor in self.factors)
+        places = zip(signature.choices, coordinate, strict=True)
+        self._is_elsewhere = any(isinstance(choice, On) and choice.index != index for choice, index in places)
+        self.empty = self._is_elsewhere or any(getattr(self.sizes, factor) == 0 for factor in self.factors)
         """Whether this rank holds nothing of some factor."""
         self.exchanges = bool(self.factors & bound.exchanged)
         """Whether an exchanged factor is split."""
@@ -128,6 +130,8 @@ class Shard:
 
     def has_nothing_to_do(self) -> bool:
         """Whether every result is known to be empty or zero. Many kernels refuse empty operands."""
+        if self._is_elsewhere:
+            return True
         bound = self._bound
         travelling = {factor for name in self.factors for factor in bound.paired.get(name, ())}
         for factor in self.factors - bound.exchanged - travelling:

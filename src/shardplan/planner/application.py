@@ -11,7 +11,7 @@ from functools import cache
 
 from shardplan.ir.graph import Graph, GraphSharding
 from shardplan.ir.plan import PlanSpec
-from shardplan.layout.sbp import Layout, replicated
+from shardplan.layout.sbp import Layout, replicated, unplaced
 from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
 from shardplan.planner.options import options_for, useful_splits
 from shardplan.planner.sites import Role, sites_of
@@ -26,7 +26,7 @@ def apply_plan(
     """
     mesh, sites = plan.mesh, sites_of(graph)
     given = dict.fromkeys(graph.inputs, replicated(mesh.ndim)) | dict(inputs)
-    layout_of = dict(given)
+    layout_of = {value: unplaced(layout) for value, layout in given.items()}
     splits = cache(lambda: useful_splits(graph, sites, {}))
     signatures: dict[int, Signature] = {}
     outputs: dict[int, Layout] = {}
@@ -64,9 +64,9 @@ def apply_plan(
 
 def by_rows(plan: PlanSpec, graph: Graph) -> PlanSpec:
     """With the same layouts, but with each op that has the batch's rows split by them."""
-    sites = sites_of(graph)
+    sites, skipped = sites_of(graph), bool(plan.stage_modules)
     choices = {
-        site.place: (site.call, (options[0],) * plan.mesh.ndim)
+        site.place: (site.call, (None,) * skipped + (options[0],) * (plan.mesh.ndim - skipped))
         for site, options in zip(sites, options_for(graph, sites, "data", {}), strict=True)
         if site.role is Role.OP and len(options) == 1
     }

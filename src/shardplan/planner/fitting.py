@@ -14,7 +14,9 @@ from collections.abc import Mapping
 from shardplan.host.gc_pause import gc_paused
 from shardplan.ir.graph import Graph
 from shardplan.ir.plan import PlanSpec
+from shardplan.ir.strategies import has_stages
 from shardplan.layout.sbp import Layout
+from shardplan.planner.cuts import in_stages
 from shardplan.planner.forecast import Draft, draft_of
 from shardplan.planner.memory import resting_bytes
 from shardplan.planner.pricing import Pricing
@@ -30,8 +32,14 @@ _ALIKE = 0.99
 
 
 @gc_paused()
-def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], memory_limit: int | None) -> PlanSpec:
-    """If no plan fits the limit, this is the smallest that was found."""
+def fastest_plan(
+    graph: Graph,
+    pricing: Pricing,
+    pinned: Mapping[str, Layout],
+    memory_limit: int | None,
+    saved: PlanSpec | None = None,
+) -> PlanSpec:
+    """If no plan fits the limit, this is the smallest that was found. It keeps the stages of a `saved` one."""
     sites, limit = sites_of(graph), memory_limit or math.inf
     search = Search(graph, sites, pricing, pinned)
     tried: dict[object, PlanSpec] = {}
@@ -45,8 +53,17 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
     def at(price: float, price_transients: bool = False) -> PlanSpec:
         nonlocal least_time
         answer = search.run(price, price_transients)
+        found: PlanSpec | None
         if (key := tuple(s.choices for s in answer.signatures)) not in tried:
             draft = draft_of(graph, sites, answer, pricing)
+            if saved and saved.stage_modules:
+                stages = {"layouts": {**draft.plan.layouts, **pinned}, "stage_modules": saved.stage_modules}
+                count = pricing.config.microbatches or saved.microbatches
+                draft = draft.under(dataclasses.replace(draft.plan, microbatches=count, **stages))  # type: ignore[arg-type]
+            elif has_stages(pricing.config.strategy, pricing.mesh):
+                found = dataclasses.replace(in_stages(draft, limit, keeps_microbatches), memory_limit=memory_limit)
+                least_time = min(least_time, found.forecast.step_time)
+                return tried.setdefault(key, found)
             forecast = draft.finish(draft.plan).forecast
             least_time = min(least_time, forecast.step_time)
             sizes = forecast.peak_memory, resting_bytes(draft.step, draft.plan)
@@ -87,7 +104,7 @@ def fastest_plan(graph: Graph, pricing: Pricing, pinned: Mapping[str, Layout], m
     ):  # The peak may be one of weights and gradients under way.
         plans[math.inf] = at(_PRICES[-1] * unit, price_transients=True)
     best = plans[min(plans, key=rank)]
-    for draft in drafts[min(drafts)].offloading() if best.forecast.peak_memory > limit else ():
+    for draft in drafts[min(drafts)].offloading() if best.forecast.peak_memory > limit and drafts else ():
         if best.forecast.peak_memory > limit:
             found = dataclasses.replace(fitted(draft, limit, keeps_microbatches), memory_limit=memory_limit)
             best = min(best, found, key=lambda each: each.forecast.peak_memory)

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
-from shardplan.ir.config import Strategy
 from shardplan.ir.graph import Graph
+from shardplan.ir.strategies import Strategy
 from shardplan.layout.sbp import B, Layout, P, S
 from shardplan.layout.signatures import Choice, Split
 from shardplan.ops.registry import aten

@@ -10,7 +10,7 @@ from shardplan.errors import ShardplanError
 from shardplan.ir.config import Config
 from shardplan.ir.names import modules_around
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.sbp import Layout, P, S
+from shardplan.layout.sbp import Layout, On, P, S
 from shardplan.layout.shards import Shape, check_layout
 from shardplan.ops.registry import as_sequence
 
@@ -28,6 +28,8 @@ def pinned_layouts(
             raise ShardplanError(f"The pin {pattern!r} matches no parameter, and no module that has one.{hint}")
         if any(each is P for each in as_sequence(sbp)):
             raise ShardplanError(f"The pin {pattern!r} is {sbp}, but a parameter can't be a partial sum. Use S or B.")
+        if any(isinstance(each, On) for each in as_sequence(sbp)):
+            raise ShardplanError(f'The pin {pattern!r} is {sbp}, but stages are searched. Pass strategy="pipeline".')
         dims = max((max(each.dim + 1, -each.dim) for each in as_sequence(sbp) if isinstance(each, S)), default=0)
         for name in [name for name in matched if len(shapes[name]) >= dims] or matched:
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -10,14 +11,17 @@ from collections.abc import Callable, Mapping, Sequence
 from shardplan.errors import NoPlanFits, ShardplanError
 from shardplan.host.memory import RETURNED_EVERY
 from shardplan.ir.compression import Compression
-from shardplan.ir.config import Config, Strategy
+from shardplan.ir.config import Config
 from shardplan.ir.graph import Graph
 from shardplan.ir.plan import Comparison, PlanSpec
+from shardplan.ir.strategies import Strategy, has_stages
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.sbp import Layout
+from shardplan.layout.sbp import B, Layout, unplaced
+from shardplan.ops.pins import pinned_signature
 from shardplan.ops.registry import as_sequence
 from shardplan.planner.application import apply_plan
+from shardplan.planner.cuts import TooFewBlocks
 from shardplan.planner.fitting import fastest_plan
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.sites import Role, sites_of
@@ -30,6 +34,8 @@ _log = logging.getLogger(__name__)
 
 _GAIN_FOR_AN_AXIS = 0.98
 """A second axis must promise this much, or it is only the model's error that speaks for it."""
+_WORTH_STAGES = 0.05
+"""Of a step that waits for less of its time, stages are not searched."""
 _KNOWN_SHARE = 0.9
 _FIXED: tuple[Strategy, ...] = ("data", "zero", "tensor", "replicate")
 
@@ -72,9 +78,28 @@ def best_plan(
                 f"microbatches={best.microbatches} can't be kept: {action} in `{module}` needs all rows at once, and "
                 "most of the model comes after it. Leave out microbatches=, and give a memory_limit."
             )
+    may_stage = config.strategy == "auto" and not (_sets_layouts(graph) or (config.pins and not config.ignore_pins))
+    for mesh in meshes if may_stage else ():
+        if rank(best)[:2] > (0, 0) or _stages_may_win(best, mesh):
+            with contextlib.suppress(TooFewBlocks):
+                found = _fastest(graph, mesh, machine, dataclasses.replace(config, strategy="pipeline"), {})
+                best = min(best, dataclasses.replace(found, strategy="auto"), key=rank)
     if limit and best.forecast.peak_memory > limit:
         raise _nothing_fits(graph, best, config, limit)
     return best
+
+
+def _stages_may_win(best: PlanSpec, mesh: Mesh) -> bool:
+    """They save only what ranks wait for or compute again, and add their bubbles to the products' time."""
+    forecast, stages = best.forecast, mesh.shape[0]
+    rows = max(forecast.example[0], 1) if forecast.example else 1
+    least = forecast.time_at_peak / best.machine.reached_share * (1 + (stages - 1) / 3 / rows)
+    is_wasteful = best.recomputed or forecast.communication_time > _WORTH_STAGES * forecast.step_time
+    return stages > 1 and bool(is_wasteful) and least < forecast.step_time
+
+
+def _sets_layouts(graph: Graph) -> bool:
+    return any(map(pinned_signature, {node.call for node in graph.nodes}))
 
 
 def _rows(graph: Graph, plan: PlanSpec) -> Region | None:
@@ -91,7 +116,8 @@ def replan_ops(saved: PlanSpec, graph: Graph, config: Config) -> PlanSpec:
     limit = config.memory_limit or saved.memory_limit
     compression = config.compression or (Compression() if saved.compressed else None)
     config = dataclasses.replace(config, memory_limit=limit, optimizer=saved.optimizer, compression=compression)
-    found = _fastest(graph, saved.mesh, config.machine or saved.machine, config, saved.layouts)
+    config = dataclasses.replace(config, strategy="pipeline" if saved.stage_modules else config.strategy)
+    found = _fastest(graph, saved.mesh, config.machine or saved.machine, config, saved.layouts, saved)
     if limit and found.forecast.peak_memory > limit:
         raise _nothing_fits(graph, found, dataclasses.replace(config, pins={}), limit)
     return dataclasses.replace(found, strategy=saved.strategy)
@@ -105,12 +131,23 @@ def compare_strategies(graph: Graph, mesh: Mesh, machine: MachineSpec, config: C
     return found
 
 
-def _fastest(graph: Graph, mesh: Mesh, machine: MachineSpec, config: Config, pinned: Mapping[str, Layout]) -> PlanSpec:
+def _fastest(
+    graph: Graph,
+    mesh: Mesh,
+    machine: MachineSpec,
+    config: Config,
+    pinned: Mapping[str, Layout],
+    saved: PlanSpec | None = None,
+) -> PlanSpec:
     start = time.perf_counter()
-    layouts = {value: x if len(x) == mesh.ndim else x[:1] * mesh.ndim for value, x in graph.layouts.items()}
+    layouts = {value: unplaced(x if len(x) == mesh.ndim else x[:1] * mesh.ndim) for value, x in graph.layouts.items()}
+    if has_stages(config.strategy, mesh):
+        if saved is None and (pinned or _sets_layouts(graph)):
+            raise ShardplanError("Stages can't keep pins or layouts that are set by hand. Pass ignore_pins=True.")
+        layouts = {value: (B, *x[1:]) for value, x in layouts.items()}
     pricing = Pricing(mesh, machine, config, RETURNED_EVERY if config.memory_limit else None)
     plan = fastest_plan(
-        dataclasses.replace(graph, layouts=layouts), pricing, pinned, config.memory_limit or machine.memory
+        dataclasses.replace(graph, layouts=layouts), pricing, pinned, config.memory_limit or machine.memory, saved
     )
     figures = time_text(plan.forecast.step_time), size_text(plan.forecast.peak_memory)
     took = time_text(time.perf_counter() - start)

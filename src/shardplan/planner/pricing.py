@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Sequence
 
 from shardplan.comm.transfer import rounds_on_the_way
 from shardplan.ir.compression import INDEX_BYTES, Compression, goes_dense
@@ -17,6 +18,7 @@ from shardplan.layout.sbp import Layout, P
 from shardplan.layout.signatures import Compressed, Signature
 from shardplan.ops import unsteady
 from shardplan.planner.sites import Role, Site
+from shardplan.program.instructions import Convert
 
 _COMPRESS_PASSES = 6
 """One to check the gradient; then the kernel reads it, and reads and writes the velocity and the residual."""
@@ -112,14 +114,32 @@ class Pricing:
         return self._transfer_cost + (0.0 if hidden else wait)
 
     def step(self, step: RouteStep, spec: TensorSpec, overlapped: bool) -> float:
-        """`overlapped` is for a step off the critical path, such as a gradient's, which travels while ops run."""
+        """`overlapped` is for a step off the critical path, such as a gradient's, which travels while ops run.
+
+        The search needs a price for each step by itself. A plan's time is simulated.
+        """
         if not step.kind.communicates:
             return step.time
         hidden = overlapped and self.config.overlap
         sending = (step.time - step.latency) * (1 - hidden * self.machine.hidden_share)
-        if overlapped and self.machine.device == "cuda" and step.source[step.axis] is P:
-            sending *= 1 + rounds_on_the_way(spec.dtype, self.mesh.shape[step.axis])  # They travel in float32.
-        return self._fixed(step.latency, hidden) + sending
+        return self._fixed(step.latency, hidden) + sending * self._widening(step, spec, overlapped)
+
+    def _widening(self, step: RouteStep, spec: TensorSpec, overlapped: bool) -> int:
+        """A gradient's terms may travel in float32."""
+        is_gradient = overlapped and self.machine.device == "cuda" and step.source[step.axis] is P
+        return 1 + (is_gradient and rounds_on_the_way(spec.dtype, self.mesh.shape[step.axis]))
+
+    def message(self, converts: Sequence[Convert]) -> tuple[float, float, float]:
+        """Of one collective: the rank's own seconds, the latency, and those for which it takes the link."""
+        sending = sum((x.step.time - x.step.latency) * self._widening(x.step, x.spec, x.overlapped) for x in converts)
+        return self._transfer_cost, self._fixed(converts[0].step.latency, False) - self._transfer_cost, sending
+
+    def hidden_share(self, is_remote: bool) -> float:
+        """A CPU copies each byte that it sends to another machine as it would inside its own."""
+        machine = self.machine
+        if is_remote and machine.device == "cpu":
+            return max(machine.hidden_share, 1 - machine.remote_bandwidth / machine.local_bandwidth)
+        return machine.hidden_share
 
     def conversion(self, spec: TensorSpec, source: Layout, target: Layout, overlapped: bool) -> float:
         steps = route(spec.shape, spec.dtype.itemsize, source, target, self.mesh, self.machine).steps

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from shardplan.ir.graph import Graph
-from shardplan.ir.names import blocks_around, modules_around
+from shardplan.ir.names import outermost_blocks
 from shardplan.ir.plan import PlanSpec
 from shardplan.planner.forecast import Draft
 from shardplan.planner.memory import GAPS, PROCESS, resting_bytes, sizer
@@ -47,7 +47,9 @@ def fitted(draft: Draft, limit: float, keeps_microbatches: bool) -> PlanSpec:
 class _Fitting:
     def __init__(self, draft: Draft, limit: float, keeps_microbatches: bool) -> None:
         self._draft, self._limit, self._keeps_microbatches = draft, limit, keeps_microbatches
-        self._plain = replace(draft.plan, regathered=(), recomputed=(), recomputed_ops=(), slice_bytes=None)
+        self._plain = replace(
+            draft.plan, regathered=draft.always_regathered, recomputed=(), recomputed_ops=(), slice_bytes=None
+        )
 
     def rounds(self) -> Iterator[Iterator[PlanSpec]]:
         """Each with smaller slices. The last does not depend on the limit, so what it needs will do as one."""
@@ -129,7 +131,9 @@ class _Fitting:
     def _dropping(self, plan: PlanSpec, taken: Collection[Reason]) -> PlanSpec:
         runs = tuple(each for each in taken if isinstance(each, tuple))
         cheap = tuple(each.run for each in taken if isinstance(each, CheapOps) and each.run not in runs)
-        regathered = tuple(name for name in self._draft.step.graph.parameters if name in taken)
+        regathered = tuple(
+            name for name in self._draft.step.graph.parameters if name in taken or name in self._plain.regathered
+        )
         return self._draft.finish(replace(plan, regathered=regathered, recomputed=runs, recomputed_ops=cheap))
 
     def _savings(self, microbatches: int) -> list[tuple[Reason, float]]:
@@ -144,7 +148,10 @@ class _Fitting:
         def price(item: tuple[Reason, float]) -> tuple[float, int]:
             return float(f"{seconds[item[0]] / item[1]:.2g}"), position[item[0]]
 
-        return sorted((item for item in freed.items() if item[1]), key=price, reverse=True)
+        is_open = (
+            item for item in freed.items() if item[1] and (self._draft.may_regather or not isinstance(item[0], str))
+        )
+        return sorted(is_open, key=price, reverse=True)
 
     @cached_property
     def _droppable(self) -> tuple[dict[Reason, float], dict[Reason, float], dict[Reason, float]]:
@@ -178,24 +185,8 @@ def _overhead(plan: PlanSpec) -> float:
 
 def _runs(graph: Graph) -> list[ModuleRun]:
     """Each numbered block, or else each child of the model. Of n that are single layers, √n at a time."""
-    modules = dict.fromkeys(node.module for _, node in graph.live_nodes() if node.module and not node.backward)
-    blocks: dict[str, list[str]] = {}
-    for module in modules:
-        blocks.setdefault(next(iter(blocks_around(module)), module), []).append(module)
-    # A model that has a few stages of many blocks each is cut at those blocks.
-    for name, inside in list(blocks.items()):
-        inner = {block: [module] for module in inside if (block := _inner_block(module))}
-        if len(inner) > 1:
-            del blocks[name]
-            blocks.update(inner)
-    outer = {each for name in blocks for each in modules_around(name)}
-    layers = [name for name, inside in blocks.items() if inside == [name] and name not in outer]
+    blocks = outermost_blocks(node.module for _, node in graph.live_nodes() if node.module and not node.backward)
+    layers = [name for name, inside in blocks.items() if inside == [name]]
     step = max(2, math.isqrt(len(layers)))
-    runs: list[ModuleRun] = [(name,) for name, inside in blocks.items() if inside != [name] and name not in outer]
+    runs: list[ModuleRun] = [(name,) for name, inside in blocks.items() if inside != [name]]
     return runs + [tuple(layers[first : first + step]) for first in range(0, len(layers), step)]
-
-
-def _inner_block(module: str) -> str | None:
-    """The second block that a module is in, if it lies at least two levels below that."""
-    blocks = blocks_around(module)
-    return blocks[1] if len(blocks) > 1 and module.count(".") >= blocks[1].count(".") + 2 else None

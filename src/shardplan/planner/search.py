@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -12,9 +13,11 @@ import numpy as np
 
 from shardplan.ir.config import Config
 from shardplan.ir.graph import Graph
+from shardplan.ir.strategies import by_axis
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.routes import MOST_SEARCHED_AXES
-from shardplan.layout.sbp import Layout, S, summed_on
+from shardplan.layout.routes import MOST_SEARCHED_AXES, route
+from shardplan.layout.rule import TensorSpec
+from shardplan.layout.sbp import Layout, S, summed_on, unplaced
 from shardplan.layout.signatures import Choice, Compressed, Signature, Split
 from shardplan.planner.options import options_for, weights
 from shardplan.planner.precision import adds_terms, awaiting_cast
@@ -57,16 +60,20 @@ class Answer(NamedTuple):
 
 class Search:
     def __init__(self, graph: Graph, sites: Sequence[Site], pricing: Pricing, pinned: Mapping[str, Layout]) -> None:
-        self._pricing, self._mesh, strategy = pricing, pricing.mesh, pricing.config.strategy
-        options = options_for(graph, sites, strategy, pinned)
+        self._pricing, self._mesh = pricing, pricing.mesh
+        strategies = self._strategies = by_axis(pricing.config.strategy, pricing.mesh)
+        found = {strategy: options_for(graph, sites, strategy, pinned) for strategy in dict.fromkeys(strategies)}
         lossy = [_may_compress(site, pricing.config) for site in sites]
-        for each, compressible in zip(options, lossy, strict=True):
-            each += [Compressed.GRADIENT] * (compressible and None in each)
+        for strategy, each in found.items():
+            for choices, compressible in zip(each, lossy, strict=True):
+                choices += [Compressed.GRADIENT] * (compressible and None in choices and strategy != "replicate")
+        options = list(zip(*(found[strategy] for strategy in strategies), strict=True))
+        """For each site and axis."""
         pins = [_pin(site, pinned, self._mesh, each) for site, each in zip(sites, lossy, strict=True)]
         numbers: dict[object, int] = {}
         # Sites are tied only if they have the same options, so a strategy's demands on each stay in force.
         keys = [
-            (site.family, frozenset(each), pin) if len(sites) > TIE_ABOVE else n
+            (site.family, tuple(map(frozenset, each)), pin) if len(sites) > TIE_ABOVE else n
             for n, (site, each, pin) in enumerate(zip(sites, options, pins, strict=True))
         ]
         self._class_of = [numbers.setdefault(key, len(numbers)) for key in keys]
@@ -82,7 +89,7 @@ class Search:
             sources.update((value, (number, at)) for at, value in enumerate(site.gives))
             for at, value in enumerate(site.takes):
                 uses[value, site.role in (Role.PARAMETER, Role.INPUT)].add((number, at))
-        in_place = weights(graph, sites, least_dims=2) if strategy == "tensor" else set()
+        in_place = weights(graph, sites, least_dims=2) if "tensor" in strategies else set()
         uncast = awaiting_cast(graph)
         self._flows = Counter(
             _Flow(sources[v], tuple(sorted(ports)), final, v in in_place, v in from_weights, v in saved, v in uncast)
@@ -100,26 +107,32 @@ class Search:
         With `price_transients`, so do converted weights and their gradients, which are held only for a while.
         """
         mesh, cheapest = self._mesh, partial(self._solve, byte_price=byte_price, price_transients=price_transients)
-        axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
+        axes = [axis for axis, size in enumerate(mesh.shape) if size > 1 and self._strategies[axis] != "replicate"]
 
-        def on(chosen: Sequence[int], options: Sequence[Choice], rest: Sequence[Choice]) -> list[Sequence[Choice]]:
-            return [options if axis in chosen else [rest[axis]] for axis in range(mesh.ndim)]
+        def on(
+            chosen: Sequence[int], options: Sequence[Sequence[Choice]], rest: Sequence[Choice]
+        ) -> list[Sequence[Choice]]:
+            return [options[axis] if axis in chosen else [rest[axis]] for axis in range(mesh.ndim)]
 
         nothing = [None] * mesh.ndim
         pairs = list(zip(self._sites, self._options, strict=True))
-        jointly = len(axes) < 2 or sum(len(options) ** len(axes) for options in self._options) < _JOINT_BELOW
+        candidates_in_all = sum(math.prod(len(options[axis]) for axis in axes) for options in self._options)
+        jointly = len(axes) < 2 or candidates_in_all < _JOINT_BELOW or len({self._strategies[x] for x in axes}) > 1
         if jointly:
-            best, _, gap = cheapest([site.bound.signatures(on(axes, o, nothing), mesh) for site, o in pairs])
+            best, _, gap = cheapest([self._signatures(site, on(axes, o, nothing)) for site, o in pairs])
         else:
             # Start from the best plan that treats the mesh as one long axis, or keeps to the answer at the last price.
-            alike = [[s for c in o for s in site.bound.signatures(on(axes, [c], nothing), mesh)] for site, o in pairs]
+            alike = [
+                [s for c in o[-1] for s in site.bound.signatures(on(axes, [[c]] * mesh.ndim, nothing), mesh)]
+                for site, o in pairs
+            ]
             if self._start:
                 alike = [list(dict.fromkeys([*each, now])) for each, now in zip(alike, self._start, strict=True)]
             best, cost, gap = cheapest(alike)
             unchanged = 0
             for axis in axes * (_ROUNDS if len(axes) <= MOST_SEARCHED_AXES else 1):
                 candidates = [
-                    site.bound.signatures(on([axis], [*o, now.choices[axis]], now.choices), mesh)
+                    site.bound.signatures(on([axis], [[*o[axis], now.choices[axis]]] * mesh.ndim, now.choices), mesh)
                     for (site, o), now in zip(pairs, best, strict=True)
                 ]
                 new, new_cost, new_gap = cheapest(candidates)
@@ -129,6 +142,11 @@ class Search:
                     break
             self._start = best
         return Answer([best[number] for number in self._class_of], gap, not jointly)
+
+    def _signatures(self, site: Site, options: Sequence[Sequence[Choice]]) -> list[Signature]:
+        """Two strategies may demand splits that overlap."""
+        found = site.bound.signatures(options, self._mesh)
+        return found or site.bound.signatures([[*each, None] for each in options], self._mesh)
 
     def _held(self, site: Site, signature: Signature) -> int:
         """The bytes that a site gives and that are still there at the end of the forward."""
@@ -168,7 +186,9 @@ class Search:
                 price += np.minimum(kept, price) if flow.weight else kept
             if flow.uncast:
                 price += _FORBIDDEN * np.array([[adds_terms(a, b) for b in columns] for a in rows])
-            flows.append(Flow(given, taken, (price + _FORBIDDEN * (price > 0) * flow.in_place) * count * _MICROSECONDS))
+            if flow.in_place:
+                price += _FORBIDDEN * np.array([[self._moves_in_place(spec, a, b) for b in columns] for a in rows])
+            flows.append(Flow(given, taken, price * count * _MICROSECONDS))
         picks, bound = solve(costs, flows)
         cost = total_cost(costs, flows, picks)
         return (
@@ -176,6 +196,11 @@ class Search:
             cost,
             max(0.0, 1 - bound / cost) if cost else 0.0,
         )
+
+    def _moves_in_place(self, spec: TensorSpec, source: Layout, target: Layout) -> bool:
+        """Whether a weight is converted on an axis where it is to be used as it lies."""
+        steps = route(spec.shape, spec.dtype.itemsize, source, target, self._mesh, self._pricing.machine).steps
+        return any(self._strategies[step.axis] == "tensor" for step in steps)
 
 
 def _may_compress(site: Site, config: Config) -> bool:
@@ -191,6 +216,7 @@ def _pin(site: Site, pinned: Mapping[str, Layout], mesh: Mesh, may_compress: boo
         return (site.pin,)
     if site.role is not Role.PARAMETER or (layout := pinned.get(site.place)) is None:
         return ()
+    layout = unplaced(layout)
     options: list[list[Choice]] = [
         [Split(site.bound.dims[-1][x.dim][0], x.outer, x.inner)]
         if isinstance(x, S)

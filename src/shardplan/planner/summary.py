@@ -20,7 +20,9 @@ _EXPERTS = {"e": "experts", "r": "experts", "h": "features"}
 _ORDER = ("batch", "sequence", "heads", "features", "experts")
 
 
-def summary(graph: Graph, sites: Sequence[Site], signatures: Sequence[Signature], plan: PlanSpec) -> dict[str, Any]:
+def summary(
+    graph: Graph, sites: Sequence[Site], signatures: Sequence[Signature], plan: PlanSpec, has_stages: bool
+) -> dict[str, Any]:
     """Fields of the forecast."""
     first = graph.values[graph.arguments[0]] if graph.arguments else None
     shape = first.shape if first else ()
@@ -40,7 +42,7 @@ def summary(graph: Graph, sites: Sequence[Site], signatures: Sequence[Signature]
         "trained": sum(trained),
         "dtype": str(max(specs, key=lambda spec: spec.numel).dtype).removeprefix("torch.") if specs else "",
         "time_at_peak": sum(each / gain[index] for index, each in work.items()) / peak,
-        "splits": _splits(graph, sites, products, work, plan, shape[0] if shape else 1),
+        "splits": _splits(graph, sites, products, work, plan, shape[0] if shape else 1, has_stages),
     }
 
 
@@ -57,6 +59,7 @@ def _splits(
     work: dict[int, float],
     plan: PlanSpec,
     rows: int,
+    has_stages: bool,
 ) -> dict[str, str]:
     from_weights, total = weights(graph, sites), 0.0
     shares: dict[str, Counter[int]] = defaultdict(Counter)
@@ -71,10 +74,11 @@ def _splits(
     found = {name: _ways(shares[name], total, "the forward's arithmetic") for name in _ORDER if name in shares}
     held: Counter[int] = Counter()
     for name, layout in plan.layouts.items():
-        count = math.prod(size for sbp, size in zip(layout, plan.mesh.shape, strict=True) if isinstance(sbp, S))
+        count = math.prod(size for sbp, size in zip(layout, plan.mesh.shape, strict=True) if type(sbp) is S)
         held[count] += math.prod(plan.shapes[name]) * (count > 1)
     entries = sum(map(math.prod, plan.shapes.values()))
-    return found | {"weights": _ways(+held, entries, "their entries") if +held else "whole on every rank"}
+    whole = "whole on every rank" + " of their stage" * has_stages
+    return found | {"weights": _ways(+held, entries, "their entries") if +held else whole}
 
 
 def _meanings(

@@ -58,7 +58,7 @@ def _made_bytes(program: Program, mesh: Mesh) -> dict[Register, int]:
         elif isinstance(action, Compute | Convert | Upload):
             sizes.update(zip(each.outputs, _result_bytes(action, mesh), strict=False))
         elif isinstance(action, Sliced):
-            totals = _totals(action, mesh)
+            totals = totals_of(action, mesh)
             sizes.update(zip(each.outputs, (totals[total][0] for total in action.totals), strict=True))
     return sizes
 
@@ -71,7 +71,7 @@ def _result_bytes(action: Compute | Convert | Upload, mesh: Mesh) -> tuple[int, 
     return tuple(sizes)
 
 
-def _totals(loop: Sliced, mesh: Mesh) -> dict[Register, tuple[int, int]]:
+def totals_of(loop: Sliced, mesh: Mesh) -> dict[Register, tuple[int, int]]:
     """The bytes of each result, and those that it takes beyond them while its terms are added in float32."""
     found = {}
     for each in loop.body.instructions:
@@ -120,9 +120,9 @@ def largest_in_turns(loop: Sliced, mesh: Mesh) -> int:
 
 def loop_bytes(loop: Sliced, mesh: Mesh, device: str) -> int:
     """The most that it holds at once, with its results."""
-    return _turn_bytes(loop, mesh, device) + sum(size for size, _ in _totals(loop, mesh).values())
+    return _turn_bytes(loop, mesh, device) + sum(size for size, _ in totals_of(loop, mesh).values())
 
 
 def _turn_bytes(loop: Sliced, mesh: Mesh, device: str) -> int:
     turn = curve_of(spans_of(loop.body, mesh.with_axis(loop.count), device), len(loop.body.instructions))
-    return max(turn) + sum(more for _, more in _totals(loop, mesh).values())
+    return max(turn) + sum(more for _, more in totals_of(loop, mesh).values())

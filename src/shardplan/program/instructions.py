@@ -175,7 +175,25 @@ class Collect:
         return "collect"
 
 
-Action = Compute | Convert | Start | Wait | Free | Prepare | Upload | InPlace | Fused | Sliced | Collect
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Pass a shard from one stage to another."""
+
+    spec: TensorSpec
+    layout: Layout
+    order: Shape
+    source: int
+    target: int
+
+    @property
+    def pair(self) -> tuple[int, int]:
+        return min(self.source, self.target), max(self.source, self.target)
+
+    def __str__(self) -> str:
+        return f"send[to stage {self.target}]"
+
+
+Action = Compute | Convert | Start | Wait | Free | Prepare | Upload | InPlace | Fused | Sliced | Collect | Send
 
 
 class Origin(NamedTuple):

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardplan.ir.graph import Call, Graph, GraphSharding, Node, specs_in
 from shardplan.layout.machine import NOMINAL, MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import route
-from shardplan.layout.sbp import B, Layout, P, summed_on, without_partial
+from shardplan.layout.sbp import B, Layout, P, summed_on, unplaced, without_partial
 from shardplan.layout.shards import Shape, normalized
 from shardplan.layout.signatures import Signature
 from shardplan.layout.strides import memory_order
@@ -31,6 +32,16 @@ from shardplan.program.instructions import (
     Program,
     Register,
 )
+
+
+class Staging(NamedTuple):
+    """How a step lies on stages. Its instructions and registers are those of a step that every stage runs whole."""
+
+    modules: Sequence[Sequence[str]]
+    homes: Mapping[int, int]
+    """The stage of each input, output and tangent that not all have. A gradient goes to that of its value."""
+    defers_weights: bool
+    """As `Plan.defers_weight_gradients`."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,7 @@ class LoweredStep:
     gradients: Mapping[int, Register]
     """By the value whose gradient it holds."""
     gradient_layouts: Mapping[int, Layout]
+    staging: Staging | None = None
 
 
 def lower_step(
@@ -58,14 +70,14 @@ def lower_step(
 ) -> LoweredStep:
     """`compressed` has the axes on which some parameters' gradients are left P."""
     builder = _Builder(graph, mesh, machine)
-    inputs = {value: builder.define(value, sharding.inputs[value]) for value in graph.inputs}
+    inputs = {value: builder.define(value, unplaced(sharding.inputs[value])) for value in graph.inputs}
     tangents = {at: builder.define(value, sharding.outputs[at]) for at, value in graph.tangents.items()}
     for index, node in graph.live_nodes():
         builder.add_op(index, node, sharding.signatures[index])
     handed_over = list(zip(graph.outputs, sharding.outputs, strict=True))
     outputs = tuple(builder.get(value, layout) for value, layout in handed_over)
 
-    layouts = dict(handed_over) | dict(sharding.inputs)
+    layouts = dict(handed_over) | {value: unplaced(layout) for value, layout in sharding.inputs.items()}
     axes = {value: compressed.get(name, ()) for name, value in graph.parameters.items()}
     wanted = {value: summed_on(axes.get(value, ()), without_partial(layouts[value])) for value in graph.gradients}
     gradients = {value: builder.get(graph.gradients[value], layout, final=True) for value, layout in wanted.items()}

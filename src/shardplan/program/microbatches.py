@@ -9,17 +9,18 @@ from shardplan.layout.sbp import B, P, S
 from shardplan.ops.pointwise import is_pointwise
 from shardplan.program.instructions import Compute, Convert, Instruction, Register
 from shardplan.program.regions import MICROBATCH, Body, Cuts, Region, Spread, block_counts, is_product
+from shardplan.program.stages import StageModules, stage_finder
 from shardplan.program.time_axis import Cut, cut_for_terms
 
 
-def batch_region(body: Body, count: int, scattered: Collection[Register]) -> Region | None:
+def batch_region(body: Body, count: int, scattered: Collection[Register], stages: StageModules) -> Region | None:
     """The rows of the batch, from the arguments up to where rows meet, and all the way back.
 
     The gradients in `scattered` are summed over the ranks in each turn, so that no rank holds their terms whole.
     """
     best: Region | None = None
     shapes = (body.graph.values[value].shape for value in body.graph.arguments)
-    for rows in list(dict.fromkeys(shape[0] for shape in shapes if shape))[:3]:
+    for rows in list(dict.fromkeys(shape[0] for shape in shapes if shape and shape[0]))[:3]:
         for blocks in block_counts((rows,), 0, body.mesh):
             region, failures = _rows(body, rows, S(0, blocks), count)
             is_better = best and (region.share, len(region.cuts)) > (best.share, len(best.cuts))
@@ -30,17 +31,17 @@ def batch_region(body: Body, count: int, scattered: Collection[Register]) -> Reg
         if best and best.is_useful:
             break
     if best is not None:
-        _add_sums(body, best.cuts, scattered)
+        _add_sums(body, best.cuts, scattered, stages)
     return best
 
 
 def _rows(body: Body, rows: int, sbp: S, count: int) -> tuple[Region, int]:
     early = [each for each in body.instructions if each not in body.late]
     spread = Spread(body, lambda each, _: each not in body.late, lambda _: True)
-    for reader, position in _batch_readers(body, early, rows):
+    for reader, position, inner in _batch_readers(body, early, rows):
         if reader not in spread.cuts:
             before = dict(spread.cuts)
-            spread.run([(reader, position, sbp)])
+            spread.run([(reader, position, S(0, sbp.outer, inner))])
             if any(_is_taken_otherwise(body, each, spread.cuts, before) for each in spread.cuts.keys() - before):
                 spread.cuts = before  # It is as long as the batch by chance.
 
@@ -71,13 +72,17 @@ def _rows(body: Body, rows: int, sbp: S, count: int) -> tuple[Region, int]:
     return Region(MICROBATCH, min(count, spread.most_turns()), cuts, share, meeting), spread.failures
 
 
-def _batch_readers(body: Body, early: Sequence[Instruction], rows: int) -> Iterator[tuple[Instruction, int]]:
-    """Where an argument with so many rows, or a light tensor that is made from one, first meets the weights."""
+def _batch_readers(body: Body, early: Sequence[Instruction], rows: int) -> Iterator[tuple[Instruction, int, int]]:
+    """Where an argument with so many rows, or a light tensor that is made from one, first meets the weights.
+
+    With the entries that a row has in its first dim: a linear layer flattens its input.
+    """
     from_batch = {value for value in body.graph.arguments if body.graph.values[value].shape[:1] == (rows,)}
     for each in early:
         positions = [at for at, register in enumerate(each.inputs) if register.layout and register.value in from_batch]
         if not body.is_light(each):
-            yield from ((each, at) for at in positions if body.shape(each.inputs[at])[:1] == (rows,))
+            lengths = {at: shape[0] for at in positions if (shape := body.shape(each.inputs[at])) and shape[0]}
+            yield from ((each, at, length // rows) for at, length in lengths.items() if length % rows == 0)
         elif positions:
             from_batch.update(register.value for register in each.outputs)
 
@@ -98,9 +103,13 @@ def _given(body: Body, cuts: Cuts, register: Register) -> object:
     return cuts[maker].gives[maker.outputs.index(register)]
 
 
-def _add_sums(body: Body, cuts: Cuts, scattered: Collection[Register]) -> None:
-    """A turn takes its term of a gradient through views, casts and sums, so that one total is kept for a weight."""
-    wanted = set(scattered)
+def _add_sums(body: Body, cuts: Cuts, scattered: Collection[Register], stages: StageModules) -> None:
+    """A turn takes its term of a gradient through views, casts and sums, so that one total is kept for a weight.
+
+    But each stage that uses a weight keeps its own, which is then sent once.
+    """
+    wanted, stage_of = set(scattered), stage_finder(stages)
+    users: dict[Register, int | None] = {}
     for each in reversed(body.instructions):
         if not each.origin.forward and each not in cuts and not wanted.isdisjoint(each.outputs):
             wanted.update(each.inputs)
@@ -112,5 +121,11 @@ def _add_sums(body: Body, cuts: Cuts, scattered: Collection[Register]) -> None:
         if is_cheap or (isinstance(action, Convert) and each.outputs[0] in wanted):
             given = [_given(body, cuts, register) for register in each.inputs]
             terms = [position for position, sbp in enumerate(given) if sbp is P]
-            if terms and all(sbp in (P, None) for sbp in given) and (cut := cut_for_terms(action, terms, body.mesh)):
-                cuts[each] = cut
+            makers = [(x, body.made_by[x].origin.module) for x in map(each.inputs.__getitem__, terms)]
+            found = {users.get(register, stage_of(module)) for register, module in makers}
+            if (
+                len(found) == 1
+                and all(sbp in (P, None) for sbp in given)
+                and (cut := cut_for_terms(action, terms, body.mesh))
+            ):
+                cuts[each], users[each.outputs[0]] = cut, found.pop()

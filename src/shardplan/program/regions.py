@@ -74,14 +74,6 @@ class Body:
         return self.graph.values[register.value].shape if register.layout else ()
 
 
-def light_values(graph: Graph) -> set[int]:
-    heavy = {*graph.parameters.values(), *graph.gradients, *graph.tangents.values()}
-    for _, node in graph.live_nodes():
-        if not heavy.isdisjoint(node.inputs):
-            heavy.update(node.outputs)
-    return set(range(len(graph.values))) - heavy
-
-
 def is_product(instruction: Instruction) -> bool:
     return isinstance(action := instruction.action, Compute) and bind(action.call).is_product
 

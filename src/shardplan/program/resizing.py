@@ -17,7 +17,7 @@ from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import route
 from shardplan.layout.rule import TensorSpec
-from shardplan.layout.sbp import B, Layout, S
+from shardplan.layout.sbp import B, Layout, On, S, unplaced
 from shardplan.layout.shards import Shape, normalized, refine
 from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
 from shardplan.ops.pins import pinned_signature
@@ -31,6 +31,7 @@ from shardplan.program.instructions import (
     InPlace,
     Instruction,
     Program,
+    Send,
     Sliced,
     Start,
 )
@@ -93,7 +94,9 @@ class Resizing:
         for count in dict.fromkeys(loop.count for loop in loops):
             self._add_turns(count, [action for loop in loops if loop.count == count for action in loop.body.actions])
         for spec, old, new in inputs:
-            self._layouts.setdefault(self._key(spec, old), normalized(self.spec(spec).shape, new, self._mesh))
+            self._layouts.setdefault(
+                self._key(spec, unplaced(old)), normalized(self.spec(spec).shape, unplaced(new), self._mesh)
+            )
         converts = [each for each in simple if isinstance(each, Convert) and each not in self._converts]
         while converts:  # In a chain of them, one shows the next how its tensor lies.
             for each in [each for each in converts if any(self._known_ends(each))] or converts:
@@ -125,6 +128,8 @@ class Resizing:
         return self._constants.get(id(old), old)
 
     def layout(self, spec: TensorSpec, old: Layout) -> Layout:
+        if isinstance(old[0], On):
+            return old[0], *self.layout(spec, (B, *old[1:]))[1:]
         new = self._layouts.get(self._key(spec, old), old)
         if refine(self.spec(spec).shape, new) is None:
             raise CantResize
@@ -147,6 +152,8 @@ class Resizing:
                 return InPlace(cast(Compute | Start, self.action(action)), through_view)
             case Collect(convert):
                 return Collect(self._converts[convert])
+            case Send(spec, layout):
+                return dataclasses.replace(old, spec=self.spec(spec), layout=self.layout(spec, layout))
             case Sliced(count, body):
                 new = {action: self._turns[count].action(action) for action in body.actions}
                 instructions = (Instruction(new[x.action], x.inputs, x.outputs, x.origin) for x in body.instructions)

@@ -35,7 +35,7 @@ from shardplan.program.loops import Looped, with_loops
 from shardplan.program.lowering import LoweredStep
 from shardplan.program.microbatches import batch_region
 from shardplan.program.phases import Phases, split_phases
-from shardplan.program.regions import Body, Region, is_product, light_values
+from shardplan.program.regions import Body, Region, is_product
 from shardplan.program.wide_regions import wide_regions
 
 _SMALLER = 2
@@ -106,7 +106,7 @@ def _deferred(step: LoweredStep, plan: PlanSpec, deferrable: Collection[int]) ->
         return found
     made_by = {register: each for each in step.instructions for register in each.outputs}
     weights = set(graph.parameters.values())
-    for _, node in graph.live_nodes():
+    for _, node in graph.live_nodes():  # With what is made from nothing.
         if weights.issuperset(node.inputs):
             weights.update(node.outputs)
     for at in deferrable:
@@ -159,7 +159,7 @@ class _Slicing:
 
     def __init__(self, step: LoweredStep, plan: PlanSpec, whole: Phases, results: Collection[Register]) -> None:
         self._step, self._plan, self._copies = step, plan, itertools.count(1)
-        self._light = light_values(step.graph)
+        self._light = step.graph.light
         self._early, self._late, self._repeated = list[Instruction](), list[Instruction](), set[Instruction]()
         made: set[Register] = set()
         names: dict[Register, Register] = {}
@@ -184,7 +184,7 @@ class _Slicing:
     def rows(self) -> Region | None:
         step = self._step
         body = Body([*self._early, *self._late], set(self._late), step.graph, step.mesh, self._light)
-        return batch_region(body, sys.maxsize, ())
+        return batch_region(body, sys.maxsize, (), ())
 
     def with_unit_tangent(self, device: torch.device) -> Looped:
         step, axes = self._step, self._step.mesh.ndim
@@ -223,7 +223,7 @@ class _Slicing:
         looped = Looped([*self._early, *self._late], set(self._late), is_merged=False)
         if plan.microbatches > 1:
             body = Body(looped.instructions, looped.late, step.graph, step.mesh, self._light)
-            region = batch_region(body, plan.microbatches, self._scattered)
+            region = batch_region(body, plan.microbatches, self._scattered, plan.stage_modules)
             if region and region.count > 1:
                 repeated = self._repeated | set(self._large_and_light(body))
                 looped = with_loops(body, outputs, [region], repeated, merges, self._copies)
