@@ -1,7 +1,8 @@
-"""Megatron's tensor parallelism, written by hand with DTensor, as a peer."""
+"""Megatron's tensor parallelism, written by hand with DTensor, and torch's pipelining, as peers."""
 
 import fnmatch
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -47,3 +48,36 @@ def megatron_gpt2(model: nn.Module) -> tuple[nn.Module, bool]:
             new.weight.data, new.bias.data = old.weight.data.T[order].contiguous(), old.bias.data[order]
         block.attn.split_size //= ranks
     return megatron(model, ["*.c_attn", "*.c_fc"], ["*.c_proj"], vocabulary=True)
+
+
+class _Stages(nn.Module):
+    """Its forward runs the backward too, as a schedule does."""
+
+    def __init__(self, own: nn.Module, microbatches: int) -> None:
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+        def loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            shifted = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+            return nn.functional.cross_entropy(logits.flatten(0, 1), shifted.flatten())
+
+        super().__init__()
+        self.own = own
+        self.schedule = Schedule1F1B(PipelineStage(own, dist.get_rank(), 2, torch.device("cpu")), microbatches, loss)
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> SimpleNamespace:
+        self.schedule.step(*[input_ids] * (not dist.get_rank()), target=labels, return_outputs=False)
+        return SimpleNamespace(loss=torch.zeros((), requires_grad=True))
+
+
+class _Backbone(nn.Module):
+    def __init__(self, backbone: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.backbone(ids).last_hidden_state
+
+
+def pipeline_gpt2(model: nn.Module, microbatches: int) -> tuple[nn.Module, bool]:
+    """On 2 ranks. With 6 layers, the head has nearly half of the arithmetic, so it is a stage by itself."""
+    return _Stages(model.lm_head if dist.get_rank() else _Backbone(model.transformer), microbatches), False

@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=15, help="timed steps of each checkout")
     parser.add_argument("--compile", action="store_true", help="compile Shardplan's graphs")
-    parser.add_argument("--fused", action="store_true", help="pass AdamW fused=True")
+    parser.set_defaults(strategy="auto", show=False)
     options = parser.parse_args()
     if not (options.source / "shardplan" / "__init__.py").is_file():
         parser.error(f"{options.source} has no shardplan package: pass a checkout's src folder")

@@ -1,25 +1,30 @@
 """Step time and peak memory of Shardplan and its peers, interleaved in one run.
 
-All get the same global batch, the same call of AdamW and the same allocator settings.
+All are tuned alike: they get the same global batch, fused AdamW, and an allocator that keeps freed memory.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 import statistics
 import time
+import timeit
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import by_hand
 import torch
 import torch.distributed as dist
 from harness import Contender, hardware, peak_resident_bytes, slow_link
 from torch.distributed.tensor.parallel import loss_parallel
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 from workloads import WORKLOADS
 
 PEERS = ["DDP", "DDP + ZeRO-1", "FSDP2"]
-ALONE = "one process"
+ALONE, UNSTAGED = "one process", "Shardplan without stages"
 WARM_UP = 2
 # glibc hands large blocks back to the system at once, so that each step faults them in again. These settings stop that.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -27,26 +32,29 @@ KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 def train(contender: str, workload: str, options: argparse.Namespace) -> Iterator[Any]:
     """Yields the names of the workload's own peers; then each step's seconds, and the peak memory so far."""
-    model, batch, loss, example, blocks, peers = WORKLOADS[workload]()
-    own_rows = {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in batch.items()}
-    if contender == "Shardplan":
+    model, whole, loss, example, blocks, peers, at_step = WORKLOADS[workload]()
+    splits_batch, is_ours = False, contender in ("Shardplan", UNSTAGED)
+    if is_ours:
         import shardplan
 
-        model = shardplan.parallelize(model, example, compile=options.compile)
+        never = mock.patch("shardplan.planner.planning._stages_may_win", return_value=False)
+        with never if contender == UNSTAGED else contextlib.nullcontext():
+            model = shardplan.parallelize(model, example, compile=options.compile, strategy=options.strategy)
+        if options.show and not dist.get_rank():
+            print(str(shardplan.plan_of(model)).partition("\n\n")[0], flush=True)
     elif contender in peers:
         model, splits_batch = peers[contender]()
-        batch = own_rows if splits_batch else batch
     elif contender == "FSDP2":
         from torch.distributed.fsdp import fully_shard
 
-        batch, mesh = own_rows, dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        splits_batch, mesh = True, dist.init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (*blocks, model):
             fully_shard(module, mesh=mesh)
     elif contender != ALONE:
-        batch, model = own_rows, torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    for block in blocks if options.compile and contender != "Shardplan" else ():
+        splits_batch, model = True, torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    for block in blocks if options.compile and not is_ours else ():
         block.compile()
-    settings = {"lr": 1e-5, **({"fused": True} if options.fused else {})}
+    settings = {"lr": 1e-5, "fused": True}
     if contender == "DDP + ZeRO-1":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -59,7 +67,10 @@ def train(contender: str, workload: str, options: argparse.Namespace) -> Iterato
     names = list(peers)
     del blocks, peers
     yield names
-    while True:
+    for step in itertools.count():
+        batch = at_step(whole, step)
+        if splits_batch:
+            batch = {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in batch.items()}
         dist.barrier()
         start = time.perf_counter()
         with loss_parallel() if contender == by_hand.NAME else contextlib.nullcontext():
@@ -67,6 +78,29 @@ def train(contender: str, workload: str, options: argparse.Namespace) -> Iterato
         optimizer.step()
         optimizer.zero_grad()
         yield time.perf_counter() - start, peak_resident_bytes()
+
+
+def least_seconds(workload: str) -> Iterator[float]:
+    """A step's matmul and convolution FLOPs on these ranks, at the best rate of a square matmul on all at once."""
+    model, batch, loss, *_ = WORKLOADS[workload]()
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    counts = {  # Causal attention counts in full.
+        attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v),
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+            lambda grad, q, k, v, *_, **__: sdpa_backward_flop_count(grad, q, k, v)
+        ),
+        torch.ops.aten._grouped_mm: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[-1],
+    }
+    with FlopCounterMode(display=False, custom_mapping=counts) as counter:
+        loss(model, batch).backward()
+    from shardplan.ops.kernel import implementation
+
+    x, aten = torch.randn(1024, 1024), torch.ops.aten
+    dist.barrier()
+    best = min(
+        min(timeit.repeat(partial(mm, x, x), number=1, repeat=9)) for mm in (torch.mm, implementation(aten.mm.default))
+    )
+    yield counter.get_total_flops() / dist.get_world_size() * best / (2 * 1024**3)
 
 
 def compare(workload: str, options: argparse.Namespace, namespaces: list[str]) -> None:
@@ -78,24 +112,26 @@ def compare(workload: str, options: argparse.Namespace, namespaces: list[str]) -
         return contenders[name].advance()[0]
 
     further, peers = start("Shardplan"), [each for each in PEERS if each not in options.without] * (options.ranks > 1)
-    further = further * (options.ranks > 1 and not namespaces)
-    for name in (*peers, *further, *[ALONE] * (not namespaces)):
+    further = [UNSTAGED] if namespaces else further * (options.ranks > 1)
+    for name in (*peers, *further, *[ALONE] * (not namespaces and ALONE not in options.without)):
         start(name)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     peaks = {}
     for step in range(WARM_UP + options.steps):
         for name, contender in contenders.items():
-            if step > WARM_UP + 2 and min(times[name]) > 2.5 * max(times["Shardplan"][WARM_UP:]):
-                continue  # Three steps have shown that it is far behind.
+            behind = min(times[name]) / min(times["Shardplan"]) if step else 0
+            if (step > WARM_UP + 2 and behind > 2.5) or (step >= WARM_UP and behind > 10):
+                continue  # Its steps so far have shown that it is far behind.
             seconds, memory = zip(*contender.advance(), strict=True)
             times[name].append(max(seconds))
             peaks[name] = max(memory)
     for contender in contenders.values():
         contender.close()
-    medians = {name: statistics.median(each[WARM_UP:]) for name, each in times.items()}
+    timed = {name: each[WARM_UP:] or each[-1:] for name, each in times.items()}
+    medians = {name: statistics.median(each) for name, each in timed.items()}
     print(f"\n{workload}: {WORKLOADS[workload].__doc__}")
     for name, each in times.items():
-        spread = f"(from {min(each[WARM_UP:]) * 1e3:.0f} to {max(each[WARM_UP:]) * 1e3:.0f}; first {each[0]:.1f} s)"
+        spread = f"(from {min(timed[name]) * 1e3:.0f} to {max(timed[name]) * 1e3:.0f}; first {each[0]:.1f} s)"
         print(f"  {name:24}{medians[name] * 1e3:7.0f} ms  {spread:36}{peaks[name] / 2**20:7.0f} MiB")
     speed = {name: median / medians["Shardplan"] for name, median in medians.items()}
     if peers:
@@ -106,10 +142,10 @@ def compare(workload: str, options: argparse.Namespace, namespaces: list[str]) -
         )
     for name in further:
         print(f"  speed {speed[name]:.2f}× {name}")
-    if ALONE in speed:
-        print(
-            f"  {speed[ALONE] / options.ranks:.0%} of the limit, which is one process's time over the ranks", flush=True
-        )
+    counting = Contender(options.ranks, least_seconds, workload)
+    least = min(counting.advance())
+    counting.close()
+    print(f"  {least / medians['Shardplan']:.0%} of the limit, {least * 1e3:.0f} ms of matmuls", flush=True)
 
 
 def main() -> None:
@@ -122,16 +158,14 @@ def main() -> None:
     parser.add_argument(
         "--compile", action="store_true", help="compile Shardplan's graphs, and each block of the others"
     )
-    parser.add_argument("--fused", action="store_true", help="pass AdamW fused=True, for every contender")
+    parser.add_argument("--strategy", default="auto", help="Shardplan's")
+    parser.add_argument("--show", action="store_true", help="print its plan")
     parser.add_argument("--link", help="a rate such as 1gbit, between 2 ranks. It takes Linux, root and iproute2.")
-    parser.add_argument("--without", nargs="+", default=[], choices=PEERS)
-    parser.add_argument(
-        "--keep-memory", action="store_true", help="tell glibc, for every contender, never to return freed memory"
-    )
+    parser.add_argument("--without", nargs="+", default=[], choices=[*PEERS, ALONE])
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {', '.join(unknown)}")
-    os.environ.update(KEEP_MEMORY if options.keep_memory else {})
+    os.environ.update(KEEP_MEMORY)
     print(f"{options.ranks} rank(s) × 1 thread on {hardware()}; median of {options.steps} steps")
     with slow_link(options.link) if options.link else contextlib.nullcontext([]) as namespaces:
         for workload in options.workloads or WORKLOADS:

@@ -22,6 +22,7 @@ class Workload(NamedTuple):
     """The units that FSDP2 gathers one at a time."""
     peers: Mapping[str, Callable[[], tuple[nn.Module, bool]]] = {}
     """Further peers: each makes its parallel model, and says whether a rank takes only its own rows."""
+    at_step: Callable[[dict[str, torch.Tensor], int], dict[str, torch.Tensor]] = lambda batch, step: batch
 
 
 def wide_mlp() -> Workload:
@@ -46,6 +47,61 @@ def distilgpt2() -> Workload:
     return Workload(
         model, batch, own_loss, batch, list(model.transformer.h), {by_hand.NAME: partial(by_hand.megatron_gpt2, model)}
     )
+
+
+def untied_gpt2() -> Workload:
+    """distilgpt2's shape with a head of its own, on 8 × 64 tokens."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False, tie_word_embeddings=False))
+    ids = torch.randint(model.config.vocab_size, (8, 64))
+    batch = {"input_ids": ids, "labels": ids}
+    peers = {f"torch's pipelining in {count}": partial(by_hand.pipeline_gpt2, model, count) for count in (2, 4, 8)}
+    return Workload(model, batch, own_loss, batch, list(model.transformer.h), peers)
+
+
+def qwen3(layers: int, width: int, vocabulary: int, rows: int, length: int) -> Workload:
+    import transformers
+
+    heads = {"num_attention_heads": width // 32, "num_key_value_heads": width // 64, "head_dim": 32}
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
+    model = transformers.Qwen3ForCausalLM(
+        transformers.Qwen3Config(vocab_size=vocabulary, use_cache=False, **sizes, **heads)
+    )
+    ids = torch.randint(vocabulary, (rows, length))
+    batch = {"input_ids": ids, "labels": ids}
+    return Workload(model, batch, own_loss, batch, list(model.model.layers))
+
+
+def deep_and_narrow() -> Workload:
+    """A Qwen3 of width 192 and 24 layers, on 4 × 128 tokens."""
+    return qwen3(24, 192, 2048, 4, 128)
+
+
+def new_lengths() -> Workload:
+    """The same, with a new length at every step, from 112 to 143."""
+
+    def at_step(batch: dict[str, torch.Tensor], step: int) -> dict[str, torch.Tensor]:
+        return {name: x[:, : 112 + step * 13 % 32].contiguous() for name, x in longest.items()}
+
+    longest = dict.fromkeys(["input_ids", "labels"], torch.randint(2048, (4, 143)))
+    return deep_and_narrow()._replace(at_step=at_step)
+
+
+def large_batch() -> Workload:
+    """A Qwen3 of width 448 and 4 layers with a vocabulary of 14,000, on 4 × 512 tokens."""
+    return qwen3(4, 448, 14000, 4, 512)
+
+
+def resnet() -> Workload:
+    """ResNet-18 on 32 × 3×96×96. The peers normalise each rank's images apart, which is less work."""
+    import transformers
+
+    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000, **sizes))
+    batch = {"pixel_values": torch.randn(32, 3, 96, 96), "labels": torch.randint(1000, (32,))}
+    return Workload(model, batch, own_loss, batch, list(model.resnet.encoder.stages))
 
 
 def own_loss(model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -141,5 +197,8 @@ def skewed_mixtral() -> Workload:
 
 WORKLOADS = {
     each.__name__: each
-    for each in (wide_mlp, distilgpt2, conv_net, bert_base, vit_base, long_llama, mixtral, skewed_mixtral)
+    for each in (
+        *(deep_and_narrow, new_lengths, large_batch, resnet, distilgpt2, mixtral, wide_mlp),
+        *(untied_gpt2, conv_net, bert_base, vit_base, long_llama, skewed_mixtral),
+    )
 }

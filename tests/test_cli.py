@@ -62,7 +62,7 @@ def test_a_config_file_is_planned_saved_and_reported(tmp_path):
     assert shardplan("report", tmp_path / "plan.json") == text
     data = json.loads(shardplan("report", tmp_path / "plan.json", "--json"))
     assert data["parameters"]["model.embed_tokens.weight"] == {"shape": [101, 24], "layout": "S(0)"}
-    assert (data["mesh"], data["memory_limit"], len(data["comparison"])) == ([4], 10**9, 4)
+    assert (data["mesh"], data["memory_limit"], len(data["comparison"])) == ([4], 10**9, 5)
 
 
 def test_a_folder_with_an_image_model(tmp_path):
@@ -85,6 +85,10 @@ def test_a_factory_on_a_calibrated_machine(tmp_path):
         (["x", "--memory-limit=1e99"], r"memory_limit is '1e99', but the most is 2\^60 bytes"),
         (["test_cli:many_ids"], "over the limit of 33,554,432 tokens.*--batch-size"),
         (["x", "--machine=v100"], "Unknown preset"),
+        (["x", "--strategy=data=2,data=4"], "Name each way once"),
+        (["x", "--strategy=dta=2"], "Unknown way"),
+        (["x", "--strategy=zero=2"], "0, 1 or 3"),
+        (["x", "--mesh=2", "--mesh=4", "--out=plan.json"], "take one plan"),
         (["x", "--pin=embed"], "not a layout"),
         (["x", "--dtype=int4"], "Unknown dtype"),
         (["absent.json"], "does not exist"),
@@ -148,7 +152,7 @@ def test_the_page_in_a_browser(tmp_path):
     ).stdout
     assert f"<td>{html.escape(HOSTILE, quote=False)}.weight</td>" in page
     assert not any(each in page for each in ("<img", "<script", "<link", "://"))
-    assert (page.count("<polygon"), page.count("<rect")) == (3, 4)
+    assert (page.count("<polygon"), page.count("<rect")) == (3, 7)
     assert all(each in page for each in ("limit 100 MiB", ">replicate<", ">the optimizer<"))
 
 
@@ -180,3 +184,18 @@ def test_when_nothing_fits_the_flags_that_would_are_named(tmp_path, length, limi
     with pytest.raises(sp.NoPlanFits, match=rf"Pass --memory-limit [\d.]+.iB, .*\nA plan fits with {flag} ") as caught:
         shardplan("plan", *job, "--length", length)
     assert "Plan for" in shardplan("plan", *job, "--length", length, *str(caught.value)[:-1].split()[-2:])
+
+
+@pytest.mark.parametrize("layout", ["data=2,tensor=2,pipeline=2", "Fixed(pipeline = 2, data=2, tensor=2, zero=0)"])
+def test_a_layout_by_hand_is_priced_and_its_stages_are_drawn(tmp_path, layout):
+    options = ["--machine=p5", "--batch-size=8", f"--strategy={layout}", "--html", tmp_path / "plan.html", "--json"]
+    data = json.loads(shardplan("plan", *llama_config(tmp_path), *options))
+    assert (data["mesh"], data["strategy"]) == ([2, 2, 2], str(sp.Fixed(2, 2, 2))) and "p5" in data["machine"]["source"]
+    assert all(each in (tmp_path / "plan.html").read_text() for each in ("ranks 0 to 3", "ranks 4 to 7"))
+
+
+def test_several_meshes_are_compared(tmp_path):
+    options = [*llama_config(tmp_path), "--mesh=1", "--mesh=4", "--mesh=2x4", "--memory-limit=5.8GiB"]
+    header, one, four, eight = shardplan("plan", *options).strip().splitlines()
+    assert "tokens a second" in header and "no plan fits" in one and four.count("#") < eight.count("#") == 20
+    assert [each and each["mesh"] for each in json.loads(shardplan("plan", *options, "--json"))] == [None, [4], [2, 4]]

@@ -96,7 +96,7 @@ def test_a_plan_comes_back_whole(tmp_path, plan):
         plan.comparison(),
         str(plan),
     )
-    assert loaded.comparison().keys() == {"data", "zero", "tensor", "replicate"}
+    assert [name.partition("(")[0] for name in loaded.comparison()] == ["data", "zero", "tensor", "replicate", "Fixed"]
 
 
 @pytest.mark.parametrize("rate", [1e-30, 1e30])

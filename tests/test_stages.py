@@ -27,6 +27,7 @@ import shardplan as sp
 from shardplan import B, On, P, S
 from shardplan.comm.default_job import default_job
 from shardplan.comm.gloo import GlooGroup
+from shardplan.ops import unsteady
 
 BUILDERS = {**models.MODELS, "mixtral": models.mixtral}
 
@@ -84,7 +85,9 @@ def train_as_on_gpus():
     job, cpu = default_job(), torch.device("cpu")
     with taking_gpu_ways(whole_mesh()), pytest.MonkeyPatch.context() as patch:
         patch.setitem(job._groups, (whole_mesh(), (0, 1), "cpu"), job.group(whole_mesh(), 0, cpu))
+        patch.setattr(unsteady, "DEVICE", "cpu")
         train("gpt2")
+        train("unet")
 
 
 def test_with_the_collectives_of_gpus(ranks):

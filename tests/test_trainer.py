@@ -159,8 +159,8 @@ def supervised(folder, strategy=None, resume=None, lora=False, **changes):
 
 @pytest.mark.parametrize(
     ("strategy", "changes"),
-    [("auto", {"packing": True, "max_length": 16}), ("zero", {"lora": True})],
-    ids=["packed", "lora"],
+    [("auto", {"packing": True, "max_length": 16}), ("zero", {"lora": True}), ("pipeline", {})],
+    ids=["packed", "lora", "stages"],
 )
 def test_supervised_fine_tuning(ranks, tmp_path, strategy, changes):
     alone = supervised(tmp_path / "alone", **changes)

@@ -1,6 +1,7 @@
 """Running a program of `programs` in one process and on ranks, and comparing all that it notes."""
 
 import linecache
+import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -71,12 +72,18 @@ class ParallelRun(PlainRun):
         inputs = "local" if self.program.feeding == "local" else "global"
         settings = {"strategy": self.program.strategy, "inputs": inputs, "machine": SLOW_CORES}
         count = 1 + self.program.seed % 3 * (".data.mul_" not in self.program.source)  # That rules out recomputing.
-        try:
-            sp.parallelize(model, example, microbatches=count, **settings)
-        except sp.ShardplanError as error:
-            if "needs all rows at once" not in str(error):
-                raise
-            sp.parallelize(model, example, **settings)
+        attempts = [{"microbatches": count}, {}]
+        if self.program.seed % 4 == 3:
+            attempts = [each | {"strategy": "pipeline"} for each in attempts] + attempts
+        for more in attempts:
+            try:
+                sp.parallelize(model, example, **settings | more)
+                return
+            except sp.ShardplanError as error:
+                if more is attempts[-1] or not re.search(
+                    "needs all rows at once|too few for|cut into stages", str(error)
+                ):
+                    raise
 
     def own_rows(self, batch, counts):
         return tuple(x.split(counts)[self.rank].clone() for x in batch)

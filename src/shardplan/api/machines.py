@@ -35,6 +35,8 @@ class Machine(MachineSpec):
     def preset(cls, name: str, *, tf32: bool = False) -> Self:
         """A cluster of "a100", "h100", "h200" or "b200" GPUs, 8 to a machine, from published peaks. None was measured.
 
+        "p5" is AWS's cluster of H100s, fitted to other people's measured runs.
+
         Pass `tf32` if the script lets float32 matmuls use that. Convolutions always do, as in torch by default.
         """
         return cls._of(preset(name, tf32))

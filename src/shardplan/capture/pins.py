@@ -45,7 +45,7 @@ def _distribute(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> An
 
 def _to_global(recording: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     x, sbp = args[0], args[1] if len(args) > 1 else kwargs.get("sbp")
-    mesh = recording.mesh if type(x) is StandIn else x.mesh
+    mesh = kwargs.get("mesh") or (recording.mesh if type(x) is StandIn else x.mesh)
     if not recording.adopts(mesh):
         return recording.run_for_real(GlobalTensor.to_global, args, kwargs, _BY_HAND)
     return _pin(recording, x, mesh, sbp)

@@ -85,6 +85,8 @@ class Rehearsal(Recording):
         return device if _WHERE[function] == "device" else f"is_{device.type}" == _WHERE[function]
 
     def adopts(self, mesh: Mesh) -> bool:
+        if mesh and mesh.ranks:
+            raise CantPlan(f"sets a layout on {mesh}")
         if self.pinned_mesh not in (None, mesh):
             raise CantPlan(f"sets layouts on both {self.pinned_mesh} and {mesh}")
         self.mesh = self.pinned_mesh = mesh

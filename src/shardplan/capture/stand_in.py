@@ -57,7 +57,7 @@ class StandIn(Tensor):
     # What a global tensor has. The recording answers.
 
     @overridable
-    def to_global(self, sbp: Any) -> Any:
+    def to_global(self, sbp: Any, *, mesh: Any = None) -> Any:
         raise lost_tensor()
 
     @overridable

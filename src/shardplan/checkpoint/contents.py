@@ -26,7 +26,7 @@ from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.errors import ShardplanError
 from shardplan.ir.plan import PlanSpec
 from shardplan.ir.plan_file import plan_to_json
-from shardplan.layout.mesh import Mesh
+from shardplan.layout.mesh import Mesh, require_all_ranks
 from shardplan.layout.sbp import Layout, P, layout_text, replicated
 
 
@@ -75,6 +75,8 @@ class Contents:
                 x.dtype,
                 x.is_conj(),
             )
+            if isinstance(x, GlobalTensor):
+                require_all_ranks(x.mesh, f"To be saved, {path}")
             if memory not in seen:  # Tied weights are stored once.
                 name = f"{path} of rank {self._job.rank}" if path in private else path
                 while name in self._tensors or name == tensor_file.METADATA:

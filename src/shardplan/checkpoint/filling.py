@@ -23,6 +23,7 @@ from shardplan.comm.job import Job
 from shardplan.eager.creation import allocate
 from shardplan.eager.global_tensor import GlobalTensor, gradient_layout
 from shardplan.errors import ShardplanError, first_few, printable
+from shardplan.layout.mesh import require_all_ranks
 from shardplan.layout.sbp import Layout, replicated
 from shardplan.layout.strides import memory_order
 
@@ -141,6 +142,8 @@ class Filler:
         shape = "no tensor" if stored is None else self._checkpoint.tensors[stored].spec.shape
         if stored is None or shape != tuple(target.shape):
             raise self._mismatch(name, f"{key} is {shape} there and {tuple(target.shape)} here")
+        if isinstance(target, GlobalTensor):
+            require_all_ranks(target.mesh, f"To be loaded, {key}")
         if target.is_meta or not (isinstance(target, GlobalTensor) or type(target.data) is Tensor):
             raise ShardplanError(
                 f"{key} is a {type(target).__name__} on {target.device}. Call parallelize or to_empty before load."
@@ -161,6 +164,7 @@ class Filler:
         spec, mesh, layout, *_ = self._checkpoint.tensors[stored]
         device = torch.device("cpu") if like is None else like.device
         if isinstance(like, GlobalTensor) and mesh != like.mesh:
+            require_all_ranks(like.mesh, f"To be loaded, {stored}")
             mesh, layout = like.mesh, replicated(like.mesh.ndim)
         if (
             self._checkpoint.tensors[stored].terms == "sum"

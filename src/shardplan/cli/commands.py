@@ -11,11 +11,13 @@ import typer
 
 from shardplan.api.machines import Machine
 from shardplan.api.plans import Plan
-from shardplan.cli.display import console, show_machine, show_plan
+from shardplan.checks import check_names
+from shardplan.cli.display import console, show_machine, show_plan, show_sizes
 from shardplan.cli.fitting import advice
 from shardplan.errors import NoPlanFits, ShardplanError, printable
 from shardplan.ir.machine_file import machine_to_json
 from shardplan.ir.plan_file import plan_to_json
+from shardplan.ir.strategies import Fixed
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import parse_layout
 
@@ -39,8 +41,11 @@ def plan(
             help="A Hugging Face name, folder or config file; or module:factory, which returns (model, example)."
         ),
     ],
-    mesh: Annotated[str, typer.Option(help="The ranks on each axis, such as 4 or 8x8.")] = "2",
-    machine: Annotated[str | None, typer.Option(help="a100, h100, h200, b200 or a file; else this one.")] = None,
+    mesh: Annotated[
+        list[str] | None,
+        typer.Option(help="The ranks on each axis, such as 4 or 8x8; by default 2. Repeat it to compare sizes."),
+    ] = None,
+    machine: Annotated[str | None, typer.Option(help="a100, h100, h200, b200, p5 or a file; else this one.")] = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Rows in the global batch. By default, one a rank.")
     ] = None,
@@ -51,7 +56,12 @@ def plan(
     autocast: Annotated[str | None, typer.Option(help="bfloat16 or float16, for mixed precision.")] = None,
     lora: Annotated[int | None, typer.Option(min=1, help="Train adapters of this rank on all linear layers.")] = None,
     microbatches: Annotated[int | None, typer.Option(min=1, help="By default, as few as fit.")] = None,
-    strategy: Annotated[str, typer.Option(help="auto, data, zero, tensor or replicate.")] = "auto",
+    strategy: Annotated[
+        str,
+        typer.Option(
+            help="auto, data, zero, tensor, pipeline, replicate, or a layout: data=8,tensor=2,pipeline=4,zero=1."
+        ),
+    ] = "auto",
     memory_limit: Annotated[
         str | None, typer.Option(help="For a rank, such as 24GiB. By default, the machine's.")
     ] = None,
@@ -67,9 +77,12 @@ def plan(
     from shardplan.ir.config import Config
 
     pins = {pattern.strip(): parse_layout(sbp) for pattern, _, sbp in (each.partition("=") for each in pin or ())}
-    shape, rates = _mesh(mesh), None if machine is None else _machine(machine)
+    chosen, rates = _strategy(strategy), None if machine is None else _machine(machine)
+    shapes = [_mesh(each) for each in mesh or ()] or [chosen.mesh if isinstance(chosen, Fixed) else Mesh(2)]
+    if len(shapes) > 1 and (out or html):
+        raise ShardplanError("--out and --html take one plan. Give one --mesh with them.")
     more = {"microbatches": microbatches, "autocast": autocast and full_name(autocast)}
-    config = Config(strategy=strategy, machine=rates, memory_limit=memory_limit, optimizer=optimizer, pins=pins, **more)  # type: ignore[arg-type]
+    config = Config(strategy=chosen, machine=rates, memory_limit=memory_limit, optimizer=optimizer, pins=pins, **more)  # type: ignore[arg-type]
     with console(stderr=True).status("building the model") as status:
         from shardplan.api import planning
 
@@ -79,16 +92,27 @@ def plan(
             status.update(f"capturing and planning for {ranks}" + (f", rows of {tokens}" if tokens else ""))
             return planning.plan(module, example, mesh=ranks, **vars(config))
 
-        try:
-            found = attempt(shape, length)
-        except NoPlanFits as refusal:
-            raise _with_flags(refusal, advice(refusal, shape, length, attempt)) from None
-        status.update("planning the fixed strategies")
-        found = found if compare else Plan._of(found)
-        found.comparison()
-    if out:
-        found.save(out)
-    _report(found, html, as_json)
+        found: list[Plan | NoPlanFits] = []
+        for shape in shapes:
+            try:
+                found.append(attempt(shape, length))
+            except NoPlanFits as refusal:
+                if len(shapes) == 1:
+                    flags = "" if isinstance(chosen, Fixed) else advice(refusal, shape, length, attempt)
+                    raise _with_flags(refusal, flags) from None
+                found.append(refusal)
+        only = found[0] if len(found) == 1 and isinstance(found[0], Plan) else None
+        if only:
+            status.update("planning the fixed strategies")
+            (only := only if compare else Plan._of(only)).comparison()
+    if only:
+        if out:
+            only.save(out)
+        _report(only, html, as_json)
+    elif as_json:
+        print(json.dumps([plan_to_json(each) if isinstance(each, Plan) else None for each in found]))
+    else:
+        show_sizes(shapes, found)
 
 
 @app.command()
@@ -160,6 +184,22 @@ def _mesh(text: str) -> Mesh:
     if not all(size.isdecimal() and len(size) < 100 for size in sizes):
         raise ShardplanError(f"--mesh {text[:100]} is not a mesh. Write the ranks on each axis, such as 4 or 8x8.")
     return Mesh(list(map(int, sizes)))
+
+
+def _strategy(text: str) -> Any:
+    """A name; or a `Fixed`'s keywords, with or without its name around them."""
+    if "=" not in text:
+        return text
+    inside = re.sub(r"(?is)^\s*fixed\s*[(:](.*?)\)?\s*$", r"\1", text)
+    pairs = [each.split("=") for each in re.sub(r"\s*=\s*", "=", inside).replace(",", " ").split()]
+    if not all(len(pair) == 2 and pair[1].isdecimal() and len(pair[1]) < 100 for pair in pairs) or (
+        len(ways := dict(pairs)) < len(pairs)
+    ):
+        raise ShardplanError(
+            f"--strategy {printable(text[:100])} is not a layout. Name each way once, as in data=8,tensor=2,zero=1."
+        )
+    check_names(ways, vars(Fixed()), "way")
+    return Fixed(**{name: int(count) for name, count in ways.items()})  # type: ignore[arg-type]
 
 
 def _machine(text: str) -> Machine:

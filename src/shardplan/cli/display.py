@@ -10,9 +10,12 @@ from rich.table import Table
 
 from shardplan.api.machines import Machine
 from shardplan.api.plans import Plan
-from shardplan.errors import printable
+from shardplan.errors import NoPlanFits, printable
 from shardplan.ir import plan_text
+from shardplan.layout.mesh import Mesh
 from shardplan.units import size_text, time_text
+
+_BAR = 20
 
 
 def console(stderr: bool = False) -> Console:
@@ -45,6 +48,24 @@ def show_plan(plan: Plan) -> None:
             rows.append((name, time_text(seconds), size_text(size), over))
         _show(("strategy", "step", "memory a rank", ""), rows)
     _show(("parameter", "shape", "layout"), plan_text.parameter_rows(plan))
+
+
+def show_sizes(meshes: Sequence[Mesh], plans: Sequence[Plan | NoPlanFits]) -> None:
+    """Speed is in the example's tokens, or else in its rows."""
+    fitting = [each for each in plans if isinstance(each, Plan)]
+    speeds = {id(x): (x.tokens or max(x.example[:1], default=1)) / x.step_time for x in fitting if x.step_time}
+    rows = []
+    for mesh, plan in zip(meshes, plans, strict=True):
+        cells: list[str] = []
+        if isinstance(plan, NoPlanFits):
+            cells = ["no plan fits", "", "", "", size_text(sum(plan.parts.values()))]
+        elif speed := speeds.get(id(plan)):
+            bar = "#" * round(_BAR * speed / max(speeds.values()))
+            cells = [time_text(plan.step_time), f"{speed:,.0f}", bar, f"{speed / mesh.size:,.0f}"]
+            cells += [size_text(plan.peak_memory), str(plan.stages), str(plan.microbatches)]
+        rows.append(("x".join(map(str, mesh.shape)), str(mesh.size), *(cells or ["not searched"])))
+    unit = "tokens" if any(each.tokens for each in fitting) else "rows"
+    _show(("mesh", "ranks", "step", f"{unit} a second", "", "a rank", "memory a rank", "stages", "microbatches"), rows)
 
 
 def show_machine(machine: Machine) -> None:

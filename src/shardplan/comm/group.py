@@ -92,5 +92,19 @@ class Group(ABC):
         return self.stack(torch.tensor(numbers, dtype=torch.int64, device=self.device_type), what).tolist()
 
 
+class Reordered(Group):
+    """The same members in another order. torch's process groups have theirs sorted."""
+
+    def __init__(self, inner: Group, ranks: Sequence[int]) -> None:
+        super().__init__(ranks, inner.ranks[inner.index])
+        self._inner, self._order, self.device_type = inner, list(map(ranks.index, inner.ranks)), inner.device_type
+
+    def exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Wait:
+        return self._inner.exchange([outgoing[i] for i in self._order], [incoming[i] for i in self._order], what)
+
+    def all_reduce(self, tensor: Tensor, what: str) -> Wait:
+        return self._inner.all_reduce(tensor, what)
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -11,11 +12,13 @@ import torch.distributed as dist
 from cachetools import FIFOCache
 
 from shardplan.comm.assumptions import Assumptions
-from shardplan.comm.group import Group
+from shardplan.comm.group import Group, Reordered
 from shardplan.comm.kept_terms import Keeper
 from shardplan.comm.network import Network
 from shardplan.errors import ShardplanError
 from shardplan.layout.mesh import Coordinate, Mesh
+from shardplan.layout.sbp import Layout
+from shardplan.layout.shards import Shape, local_shape
 
 _MOST_DISPATCH_ENTRIES = 1 << 14
 
@@ -39,7 +42,9 @@ class Job:
         self.all_ranks = self.on(Mesh(self.size))
 
     def on(self, mesh: Mesh) -> JobMesh:
-        """This job's ranks, arranged as `mesh`, which must have as many."""
+        """This job's ranks, arranged as `mesh`, which must have as many, or name those that it has."""
+        if mesh not in self._meshes and mesh.ranks:
+            self._meshes[mesh] = self._on_some(mesh)
         if mesh not in self._meshes:
             if mesh.size != self.size:
                 raise ShardplanError(
@@ -49,13 +54,24 @@ class Job:
             self._meshes[mesh] = JobMesh(self, mesh, mesh.coordinate(self.rank))
         return self._meshes[mesh]
 
+    def _on_some(self, mesh: Mesh) -> JobMesh:
+        grid, is_outside = Mesh(mesh.shape), self.rank not in mesh.members
+        if mesh.ranks == tuple(range(self.size)):
+            return self.on(grid)
+        if max(mesh.members) >= self.size:
+            raise ShardplanError(f"This job has ranks 0 to {self.size - 1}, so it has no {mesh}. Name only those.")
+        return JobMesh(self, grid, grid.coordinate(0) if is_outside else mesh.coordinate(self.rank), mesh, is_outside)
+
     def group(self, mesh: Mesh, axis: int, device: torch.device) -> Group:
         """This rank's group on `axis`. The first call for an axis makes its groups, so all ranks must reach it."""
         self._renew()
         key = mesh, axis, device.type
         if key not in self._groups:
-            firsts = (rank for rank in range(mesh.size) if not mesh.coordinate(rank)[axis])
-            self._groups[key] = self.network.connect([mesh.peers(rank, axis) for rank in firsts], device)
+            lines = [mesh.peers(rank, axis) for rank in mesh.members if not mesh.coordinate(rank)[axis]]
+            others = [(rank,) for rank in range(self.size) if rank not in mesh.members]
+            group = self.network.connect([*(tuple(sorted(each)) for each in lines), *others], device)
+            own = next((each for each in lines if self.rank in each), group.ranks)
+            self._groups[key] = group if own == group.ranks else Reordered(group, own)
         return self._groups[key]
 
     def pair(self, mesh: Mesh, stages: tuple[int, int], device: torch.device) -> Group | None:
@@ -105,7 +121,25 @@ class JobMesh:
     coordinate: Coordinate
     """This rank's."""
     ranks: Mesh | None = None
-    """The axes of `mesh` that are the job's, if the last ones are turns in time."""
+    """Where the job's ranks lie, if that is not `mesh`: its last axes are turns in time, or it has only some."""
+    is_outside: bool = False
+    """Whether this rank is not. Its shards then have no entries, and it computes nothing."""
+
+    @property
+    def names_ranks(self) -> bool:
+        return bool(self.ranks and self.ranks.ranks)
+
+    @property
+    def members(self) -> Sequence[int]:
+        return (self.ranks or self.mesh).members
+
+    def local_shape(self, shape: Shape, layout: Layout) -> Shape:
+        return (0,) * len(shape) if self.is_outside else local_shape(shape, layout, self.mesh, self.coordinate)
+
+    def connect(self, device: torch.device) -> None:
+        """Ranks that are outside must help to make the groups, and would not come to where they are first used."""
+        for axis in range(self.mesh.ndim) if self.names_ranks and device.type != "meta" else ():
+            self.group(axis, device)
 
     def group(self, axis: int, device: torch.device) -> Group:
         return self.job.group(self.ranks or self.mesh, axis, device)

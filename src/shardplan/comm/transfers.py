@@ -59,8 +59,17 @@ def _transfers(
     return tuple(Transfer(step, shape, mesh, coordinate) for step in route(shape, itemsize, source, target, mesh).steps)
 
 
+def absent(like: Tensor, ndim: int) -> Tensor:
+    """The shard of a rank that is outside the mesh. A scalar's value is never read."""
+    return like if like.shape == (0,) * ndim else like.new_ones((0,) * ndim)
+
+
 def convert(shard: Tensor, shape: Shape, source: Layout, target: Layout, job_mesh: JobMesh) -> Tensor:
     """This rank's shard under `target`. It is `shard` itself if nothing has to change."""
+    if job_mesh.ranks:
+        job_mesh.connect(shard.device)
+        if job_mesh.is_outside:
+            return absent(shard, len(shape))
     if source != target:
         mesh, coordinate = job_mesh.mesh, job_mesh.coordinate
         try:

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from shardplan.eager import loans
-from shardplan.eager.global_tensor import GlobalTensor, copy_as, shard_of, wrap, wrap_view
+from shardplan.eager.global_tensor import GlobalTensor, copy_as, shard_of, whole_of, wrap, wrap_view
 from shardplan.eager.meta import dense_meta
-from shardplan.layout.sbp import Layout, P, replicated
+from shardplan.layout.sbp import Layout, P
 
 
 class ConvertedAlias:
@@ -84,7 +84,7 @@ def assign(target: Tensor, value: Tensor) -> Tensor:
         written(target)
     else:
         assert isinstance(value, GlobalTensor)
-        target.copy_(shard_of(value, replicated(value.mesh.ndim), value._job_mesh))
+        target.copy_(whole_of(value))
     return target
 
 

@@ -20,7 +20,7 @@ from shardplan.errors import ShardplanError
 from shardplan.kernels.random_fill import fill_by_position
 from shardplan.layout.mesh import Mesh, check_mesh
 from shardplan.layout.sbp import SBP, Layout, P
-from shardplan.layout.shards import Shape, check_layout, local_shape
+from shardplan.layout.shards import Shape, check_layout
 
 Device = torch.device | str | int | None
 Size = int | Sequence[int]
@@ -59,7 +59,7 @@ def empty(
     `size`.
     """
     shape = given_shape(sizes, shape, size)
-    layout = check_layout(sbp, shape, check_mesh(mesh))
+    layout = check_layout(sbp, shape, check_mesh(mesh, True))
     if not isinstance(dtype, torch.dtype | None):
         raise ShardplanError(f"dtype must be a torch.dtype, such as torch.float32, not {dtype!r}.")
     return allocate(shape, layout, default_job().on(mesh), dtype, device).requires_grad_(requires_grad)
@@ -154,7 +154,7 @@ def allocate(
     on_host: bool = False,
 ) -> GlobalTensor:
     """`empty`, for checked arguments, with the dims in `order` in memory."""
-    sizes = local_shape(shape, layout, job_mesh.mesh, job_mesh.coordinate)
+    sizes = job_mesh.local_shape(shape, layout)
     order = order or tuple(range(len(shape)))
     if on_host and dtype and device and all(sizes):
         local = empty_on_host(sizes, order, dtype, torch.device(device))

@@ -23,6 +23,7 @@ from shardplan.eager.fallback import resize, run_replicated
 from shardplan.eager.global_tensor import GlobalTensor, become, job_mesh_of, wrap_view
 from shardplan.eager.meta import global_meta_of
 from shardplan.errors import ShardplanError
+from shardplan.layout.mesh import require_all_ranks
 from shardplan.layout.sbp import replicated
 from shardplan.ops import registry, unsteady
 from shardplan.ops.calls import declared_form, draws, mapped, may_draw, replayed_draw, tensors_in
@@ -125,6 +126,7 @@ def _view(op: Op) -> Runner:
         if entry is None:
             base = converted_alias(base, replicated(base.mesh.ndim))
             op(torch.empty_strided(base.shape, args[0].stride(), dtype=base.dtype, device="meta"), *args[1:], **kwargs)
+            require_all_ranks(base.mesh, f"For {op}, a tensor")
             views = op(base._local, *local_args[1:], **local_kwargs)
             return mapped(lambda x: wrap_view(x, global_meta_of(x, base._job_mesh, base.sbp), base), views)
         if entry.converts:

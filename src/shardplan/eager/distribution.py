@@ -20,7 +20,7 @@ from shardplan.eager.meshes import boxes_of
 from shardplan.eager.meta import dense_meta
 from shardplan.eager.overrides import overridable
 from shardplan.errors import ShardplanError
-from shardplan.layout.mesh import Mesh, check_mesh
+from shardplan.layout.mesh import Mesh, check_mesh, require_all_ranks
 from shardplan.layout.sbp import SBP, B, Layout, P, S
 from shardplan.layout.shards import Grid, Range, Shape, check_layout, grid_of, local_shape
 from shardplan.layout.strides import dense_strides
@@ -42,7 +42,7 @@ def distribute(whole: Tensor, *, mesh: Mesh, sbp: SBP | Sequence[SBP]) -> Global
     job = default_job()
     with failing_together(job, "distribute"):
         _check_plain("whole", whole)
-        job_mesh = job.on(check_mesh(mesh))
+        job_mesh = job.on(check_mesh(mesh, True))
         layout = check_layout(sbp, tuple(whole.shape), mesh)
     facts = {"the shape of whole": tuple(whole.shape), "the dtype of whole": whole.dtype, "mesh": mesh, "sbp": layout}
     require_same(
@@ -76,11 +76,13 @@ def from_local(
 
     Split parts may have any sizes, zero too; they are moved into balanced ones. If they are balanced already, the
     result shares the memory of `part`. `shape`, if given, is checked. Differentiable.
+
+    A rank that is outside the mesh passes any tensor with as many dims, and of the same dtype.
     """
     job = default_job()
     with failing_together(job, "from_local"):
         _check_plain("part", part)
-        job_mesh = job.on(check_mesh(mesh))
+        job_mesh = job.on(check_mesh(mesh, True))
         layout = check_layout(sbp, tuple(part.shape), mesh, whole_shape=False)
         stated = None if shape is None else check_shape(shape)
     facts = {
@@ -91,7 +93,8 @@ def from_local(
         "shape": stated,
     }
     require_same(job, facts, "Pass from_local the same on every rank; only the sizes of split dims may differ.")
-    shapes = all_gather_object(job, tuple(part.shape))
+    everyones, mesh = all_gather_object(job, tuple(part.shape)), job_mesh.mesh
+    shapes = [everyones[rank] for rank in job_mesh.members]
     places = [mesh.coordinate(rank) for rank in range(mesh.size)]
     if stated and len(stated) == part.ndim:
         check_layout(layout, stated, mesh)
@@ -105,7 +108,7 @@ def from_local(
     grid = grid_of(whole, check_layout(layout, whole, mesh))
     wanted = [grid.ranges(layout, mesh, place) for place in places]
     local = _Repartition.apply(
-        part, _on_grid(held, grid), wanted, layout, job_mesh, local_shape(whole, layout, mesh, job_mesh.coordinate)
+        part, _on_grid(held, grid), wanted, layout, job_mesh, job_mesh.local_shape(whole, layout)
     )
     return FromShard.apply(local, dense_meta(whole, part, job_mesh, layout))
 
@@ -162,7 +165,8 @@ class _Repartition(torch.autograd.Function):
         ctx: Any, part: Tensor, held: list[Box], wanted: list[Box], layout: Layout, job_mesh: JobMesh, shape: Shape
     ) -> Tensor:
         ctx.back = (wanted, held, layout, job_mesh, part.shape)
-        return repartition(part.detach(), held, wanted, layout, job_mesh).reshape(shape)
+        local = repartition(part.detach(), held, wanted, layout, job_mesh)
+        return local.new_zeros(shape) if job_mesh.is_outside else local.reshape(shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -180,6 +184,7 @@ def to_dtensor(x: GlobalTensor, device_mesh: Any = None) -> Tensor:
         raise ShardplanError(f"x must be a GlobalTensor, not {type(x).__name__}. Make one with distribute.")
     job_mesh, mesh, shape = x._job_mesh, x.mesh, tuple(x.shape)
     job = job_mesh.job
+    require_all_ranks(mesh, "For to_dtensor, x")
     job.network.start(x.device)
     if device_mesh is None:
         device_mesh = _device_mesh(mesh, x.device.type, torch.distributed.group.WORLD)
@@ -227,7 +232,7 @@ def _chunks(shape: Shape, layout: Layout, mesh: Mesh, rank: int) -> list[Range]:
 def _mesh_of(device_mesh: Any) -> Mesh:
     if device_mesh.mesh.flatten().tolist() != list(range(default_job().size)):
         raise ShardplanError(
-            f"The device mesh holds ranks {device_mesh.mesh.tolist()}, but a Mesh holds all ranks, in order. "
+            f"The device mesh holds ranks {device_mesh.mesh.tolist()}, but from_dtensor takes all ranks, in order. "
             "Use a device mesh from init_device_mesh, not a slice of one."
         )
     return Mesh(tuple(device_mesh.shape))

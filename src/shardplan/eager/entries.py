@@ -15,6 +15,7 @@ from shardplan._torch.fake import DEPENDS_ON_VALUES, REFUSALS, results_of
 from shardplan._torch.schema import Op
 from shardplan.comm.job import JobMesh
 from shardplan.comm.transfer import HALF
+from shardplan.comm.transfers import absent
 from shardplan.eager.global_tensor import GlobalTensor, job_mesh_of, wrap
 from shardplan.eager.meshes import MeshChange
 from shardplan.eager.meta import global_meta_of
@@ -63,7 +64,7 @@ class DispatchEntry:
         device = next(meta.device for meta in self.metas if meta)
 
         program, action = lower_call(call, signature, layouts, [x.stride() for x in operands], mesh, draws)
-        kernels = Kernels(job_mesh, device, steadies=False)  # `dispatch` does, where a gradient needs it.
+        kernels = Kernels(job_mesh, device, first_steady=mesh.ndim)  # `dispatch` steadies, where a gradient needs it.
         self._mesh_changes = {
             index: MeshChange(tuple(x.shape), x.sbp[0], x.mesh, job_mesh)
             for index, x in enumerate(operands)
@@ -124,6 +125,17 @@ class DispatchEntry:
         ]
 
 
+class _EntryOutside(DispatchEntry):
+    """Of a rank that is not on the mesh. It knows all about the results but their values."""
+
+    def converted(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return mapped(lambda x: absent(x, x.ndim) if isinstance(x, Tensor) else x, (args, dict(kwargs)))
+
+    def compute(self, args: Sequence[Any], kwargs: Mapping[str, Any], *keys: Sequence[int]) -> Any:
+        results = [x and torch.ones((0,) * len(x.shape), dtype=x.dtype, device=x.device) for x in self.metas]
+        return results[0] if self.single else results
+
+
 def _rounds_twice(call: Call, bound: BoundRule, signature: Signature, device: torch.device) -> bool:
     """Whether ranks would round their terms of a half-precision sum, where it is cheap not to.
 
@@ -178,7 +190,8 @@ def _new_entry(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], draws: bo
         return None
     if next(tensors_in([results]), None) is None:
         return None
-    entry = DispatchEntry(call_of(op, args, kwargs, results), operands, results, job_mesh, draws)
+    kind = _EntryOutside if job_mesh.is_outside else DispatchEntry
+    entry = kind(call_of(op, args, kwargs, results), operands, results, job_mesh, draws)
     _log.debug("new eager call: %s as %s -> %s", op, entry.signature.inputs, entry.signature.outputs)
     return entry
 

@@ -12,7 +12,7 @@ from shardplan._torch import schema
 from shardplan._torch.schema import Op
 from shardplan.comm.job import Job
 from shardplan.eager.aliasing import assign_shard, written
-from shardplan.eager.global_tensor import GlobalTensor, become, job_mesh_of, shard_of, wrap
+from shardplan.eager.global_tensor import GlobalTensor, become, job_mesh_of, shard_of, whole_of, wrap
 from shardplan.eager.meta import global_meta_of
 from shardplan.eager.plain import count_as_whole
 from shardplan.errors import ShardplanError
@@ -53,7 +53,7 @@ def run_replicated(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
 
     def whole(x: Any) -> Any:
         if isinstance(x, GlobalTensor) and id(x) not in wholes:
-            wholes[id(x)] = shard_of(x, layout, job_mesh)
+            wholes[id(x)] = whole_of(x) if job_mesh.names_ranks else shard_of(x, layout, job_mesh)
         return wholes.get(id(x), x)
 
     def global_result(x: Any) -> Any:

@@ -14,7 +14,8 @@ from shardplan._torch.schema import Op
 from shardplan.comm.job import Job, JobMesh
 from shardplan.eager.aliasing import written
 from shardplan.eager.fallback import count_plain_operands, run_replicated, write_back, written_arguments
-from shardplan.eager.global_tensor import GlobalTensor, job_mesh_of, shard_of, wrap
+from shardplan.eager.global_tensor import GlobalTensor, job_mesh_of, job_meshes_of, shard_of, wrap
+from shardplan.eager.meshes import common_mesh
 from shardplan.eager.meta import dense_meta, global_meta_of
 from shardplan.eager.plain import count_as_whole
 from shardplan.interpreter.kernels import in_memory_order
@@ -39,19 +40,23 @@ def is_pointwise_on_lists(op: Op) -> bool:
 
 
 def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    job_mesh = job_mesh_of(args)
-    whole = replicated(job_mesh.mesh.ndim)
+    meshes = job_meshes_of(args)
     lists = {
         at: items for at, items in enumerate(args) if isinstance(items, list) and items and isinstance(items[0], Tensor)
     }
     if len({len(items) for items in lists.values()}) != 1:
         return run_replicated(op, args, kwargs)
-    if schema.is_mutable(op) and _share_memory(args[0]) and not any(getattr(x, "ndim", 0) for x in args):
-        for index in range(len(args[0])):
-            row = [x[index : index + 1] if isinstance(x, list) else x for x in args]
-            run_on_lists(op, row, kwargs)
-        return None
-    job = job_mesh.job
+    names_ranks = any(each.names_ranks for each in meshes)
+    is_scattered = names_ranks and len(meshes) > 1 and len(args[0]) > 1
+    if (is_scattered or (schema.is_mutable(op) and _share_memory(args[0]))) and not any(
+        getattr(x, "ndim", 0) for x in args
+    ):
+        rows = ([x[at : at + 1] if isinstance(x, list) else x for x in args] for at in range(len(args[0])))
+        return [x for row in rows for x in run_on_lists(op, row, kwargs) or ()] or None
+    job_mesh = common_mesh(meshes)
+    if names_ranks and not _needs_only_members(op, lists):
+        return run_replicated(op, args, kwargs)
+    job, whole = job_mesh.job, replicated(job_mesh.mesh.ndim)
     count_plain_operands(job, op, args, kwargs)
     if schema.is_mutable(op) and _run_where_they_lie(op, args, kwargs, lists, job_mesh):
         return None
@@ -95,11 +100,19 @@ def run_on_lists(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         wrap(
             x,
             global_meta_of(x, job_mesh, whole)
-            if layout == whole
+            if layout == whole and not names_ranks
             else dense_meta(like.shape, x, job_mesh, layout, memory_order(like.shape, like.stride())),
         )
         for x, like, layout in zip(results, firsts, layouts, strict=True)
     ]
+
+
+def _needs_only_members(op: Op, lists: Mapping[int, list[Any]]) -> bool:
+    """Whether the results are global tensors with the shapes of the first list's."""
+    rows = zip(*lists.values(), strict=True)
+    return not schema.base_name(op).startswith("_amp") and all(
+        isinstance(row[0], GlobalTensor) and {x.shape for x in row} <= {row[0].shape, torch.Size()} for row in rows
+    )
 
 
 def _run_where_they_lie(
@@ -177,7 +190,8 @@ def _common_layout(row: Sequence[Tensor], whole: Layout) -> Layout:
 def norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     """`_foreach_norm`, which gradient clipping calls, with one collective for all tensors that are split alike."""
     job_mesh = job_mesh_of(tensors)
-    if order <= 0 or not all(x.numel() for x in tensors):  # An empty shard's norm would not be neutral.
+    # An empty shard's norm would not be neutral.
+    if order <= 0 or job_mesh.names_ranks or not all(x.numel() for x in tensors):
         return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
     for x in tensors:
         if not isinstance(x, GlobalTensor):

@@ -13,15 +13,15 @@ from torch.utils.hooks import RemovableHandle
 from shardplan._torch import autograd
 from shardplan._torch.subclass import RefusesStoring, make_wrapper, no_torch_function, set_geometry
 from shardplan.comm.job import JobMesh
-from shardplan.comm.transfers import convert
+from shardplan.comm.transfers import absent, convert
 from shardplan.eager import adoption, loans
-from shardplan.eager.meshes import MeshChange, common_mesh
+from shardplan.eager.meshes import MeshChange, common_mesh, moved
 from shardplan.eager.meta import GlobalMeta, dense_meta, global_meta_of
 from shardplan.eager.overrides import overridable
 from shardplan.eager.plain import count_as_whole
 from shardplan.errors import ShardplanError
 from shardplan.interpreter.kernels import in_memory_order
-from shardplan.layout.mesh import Mesh
+from shardplan.layout.mesh import Mesh, check_mesh
 from shardplan.layout.sbp import SBP, B, Layout, layout_text, replicated, summed_on, without_partial
 from shardplan.layout.shards import check_layout
 from shardplan.layout.strides import memory_order
@@ -87,8 +87,13 @@ class GlobalTensor(RefusesStoring, Tensor):
         return self._meta.layout
 
     @overridable
-    def to_global(self, sbp: SBP | Sequence[SBP]) -> GlobalTensor:
-        """The same value in another layout, by the cheapest route. Differentiable. Like `to`, it may return `self`."""
+    def to_global(self, sbp: SBP | Sequence[SBP], *, mesh: Mesh | None = None) -> GlobalTensor:
+        """The same value in another layout, by the cheapest route. Differentiable. Like `to`, it may return `self`.
+
+        With `mesh`, it moves there. All of the job's ranks must call this, also those that are on neither.
+        """
+        if mesh is not None and (target := self._job_mesh.job.on(check_mesh(mesh, True))) is not self._job_mesh:
+            return _Move.apply(self, check_layout(sbp, self._meta.shape, mesh), target)
         layout = check_layout(sbp, self._meta.shape, self.mesh)
         if layout == self.sbp:
             return self
@@ -98,7 +103,10 @@ class GlobalTensor(RefusesStoring, Tensor):
 
     @overridable
     def to_local(self) -> Tensor:
-        """This rank's shard, sharing its memory. Differentiable; on B and P axes all ranks must use it alike."""
+        """This rank's shard, sharing its memory. Differentiable; on B and P axes all ranks must use it alike.
+
+        On a rank that is outside the mesh, it has no entries.
+        """
         local = _ToLocal.apply(self)
         return local if self._alias is None else loans.read_only(local)
 
@@ -220,7 +228,7 @@ def _adopted(plain: Tensor, holder: GlobalTensor) -> GlobalTensor:
 def wrap(local: Tensor, meta: GlobalMeta) -> GlobalTensor:
     """The global tensor of which `local` is this rank's shard."""
     tensor = make_wrapper(GlobalTensor, *meta.wrapper_arguments)
-    tensor._local = local
+    tensor._local = absent(local, len(meta.shape)) if meta.is_outside else local
     tensor._meta = meta
     return tensor
 
@@ -279,9 +287,21 @@ def shard_of(x: Tensor, layout: Layout, job_mesh: JobMesh) -> Tensor:
     return convert(local, meta.shape, (sbp,) * axes, layout, job_mesh)
 
 
+def whole_of(x: GlobalTensor) -> Tensor:
+    """On every rank of the job. The result may share the memory of `x`."""
+    source = x._job_mesh
+    if source.names_ranks:
+        return moved(x._local, x._meta.shape, x.sbp, source, (B,), source.job.all_ranks)
+    return shard_of(x, replicated(x.mesh.ndim), source)
+
+
+def job_meshes_of(items: Iterable[Any]) -> list[JobMesh]:
+    return list(dict.fromkeys(x._job_mesh for x in tensors_in(items) if isinstance(x, GlobalTensor)))
+
+
 def job_mesh_of(items: Iterable[Any]) -> JobMesh:
     """Where the global tensors among an op's arguments meet."""
-    return common_mesh(list(dict.fromkeys(x._job_mesh for x in tensors_in(items) if isinstance(x, GlobalTensor))))
+    return common_mesh(job_meshes_of(items))
 
 
 def copy_as(x: GlobalTensor, layout: Layout) -> GlobalTensor:
@@ -297,6 +317,9 @@ def as_global(x: Tensor, job_mesh: JobMesh) -> GlobalTensor:
     if isinstance(x, GlobalTensor):
         return x if x._job_mesh is job_mesh else _ToMesh.apply(x, job_mesh)
     count_as_whole(job_mesh.job, x, "a global tensor's value or gradient")
+    if job_mesh.names_ranks:  # All ranks get the plain tensor's gradient.
+        whole = FromShard.apply(x, global_meta_of(x, job_mesh.job.all_ranks, (B,)))
+        return whole.to_global(replicated(job_mesh.mesh.ndim), mesh=job_mesh.ranks)
     return FromShard.apply(x, global_meta_of(x, job_mesh, replicated(job_mesh.mesh.ndim)))
 
 
@@ -357,11 +380,23 @@ class _ToMesh(torch.autograd.Function):
         return as_global(grad, ctx.job_mesh), None
 
 
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: GlobalTensor, layout: Layout, target: JobMesh) -> GlobalTensor:
+        ctx.meta, ctx.target = x._meta, target
+        local = moved(x._local, x._meta.shape, x.sbp, x._job_mesh, layout, target)
+        return wrap(local, dense_meta(x.shape, x, target, layout))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return as_global(grad, ctx.target).to_global(without_partial(ctx.meta.layout), mesh=ctx.meta.mesh), None, None
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: GlobalTensor) -> Tensor:
         ctx.meta = x._meta
-        whole = shard_of(x, replicated(x.mesh.ndim), x._job_mesh)
+        whole = whole_of(x)
         return whole.clone() if whole is x._local else whole
 
     @staticmethod
@@ -373,7 +408,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: GlobalTensor) -> Tensor:
         ctx.meta = x._meta
-        return loans.lend(x._local)
+        return x._local.new_empty(0) if x._meta.is_outside and not x.ndim else loans.lend(x._local)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -388,9 +423,10 @@ class FromShard(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, meta: GlobalMeta) -> GlobalTensor:
-        ctx.meta = meta
+        ctx.meta, ctx.shape = meta, local.shape
         return wrap(local.detach().resolve_conj().resolve_neg(), meta)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return as_global(grad, ctx.meta.job_mesh).to_global(without_partial(ctx.meta.layout)).to_local().clone(), None
+        local = as_global(grad, ctx.meta.job_mesh).to_global(without_partial(ctx.meta.layout)).to_local()
+        return local.new_zeros(ctx.shape) if ctx.meta.is_outside else local.clone(), None

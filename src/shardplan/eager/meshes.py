@@ -1,4 +1,4 @@
-"""Moving a shard between the mesh of one axis and another mesh of the same ranks.
+"""Moving a shard between meshes. From the mesh of one axis to another of the same ranks, an op does it by itself.
 
 An SBP on one axis says what the same SBP on every axis of another mesh says. Only uneven splits cut at other places.
 """
@@ -10,23 +10,37 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from shardplan.comm.boxes import Box, repartition
+from shardplan.comm.boxes import Box, move, repartition
 from shardplan.comm.job import JobMesh
+from shardplan.comm.transfers import convert
 from shardplan.errors import ShardplanError
 from shardplan.layout.mesh import Mesh
-from shardplan.layout.sbp import SBP, On, S
+from shardplan.layout.sbp import SBP, B, Layout, On, S
 from shardplan.layout.shards import Shape, grid_of, local_shape
 
 
 def common_mesh(meshes: Sequence[JobMesh]) -> JobMesh:
     """Where tensors on these distinct meshes meet. The mesh of one axis gives way to any other."""
-    first, *others = [each for each in meshes if each.mesh.ndim > 1] or meshes
+    may_give_way = not any(each.names_ranks for each in meshes)
+    first, *others = [each for each in meshes if each.mesh.ndim > 1 or not may_give_way] or meshes
     if others:
+        one, other = (each.ranks or each.mesh for each in (first, others[0]))
         raise ShardplanError(
-            f"The tensors of one op must share a mesh, but these lie on {first.mesh} and {others[0].mesh}. "
-            f"Move one with shardplan.distribute(shardplan.gather(x), mesh={others[0].mesh}, sbp=...)."
+            f"The tensors of one op must share a mesh, but these lie on {one} and {other}. "
+            f"Move one with x.to_global(sbp, mesh={other})."
         )
     return first
+
+
+def moved(local: Tensor, shape: Shape, old: Layout, source: JobMesh, new: Layout, target: JobMesh) -> Tensor:
+    """Between any two meshes, in memory of its own. Each rank is sent its own part alone, and by one rank."""
+    before, after = (tuple(S(x.dim) if isinstance(x, S) else B for x in layout) for layout in (old, new))
+    held, wanted = (
+        [grid_of(shape, layout).ranges(layout, mesh, mesh.coordinate(place)) for place in range(mesh.size)]
+        for layout, mesh in ((before, source.mesh), (after, target.mesh))
+    )
+    local = move(convert(local, shape, old, before, source), held, before, source, wanted, target)
+    return convert(local, shape, after, new, target)
 
 
 def boxes_of(shape: Shape, sbp: S, mesh: Mesh) -> list[Box]:

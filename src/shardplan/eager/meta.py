@@ -24,6 +24,7 @@ class GlobalMeta:
         "__weakref__",
         "device",
         "dtype",
+        "is_outside",
         "job_mesh",
         "layout",
         "mesh",
@@ -46,7 +47,8 @@ class GlobalMeta:
     ) -> None:
         self.shape, self.strides, self.offset = shape, strides, offset
         self.dtype, self.device, self.layout = dtype, device, layout
-        self.job_mesh, self.mesh = job_mesh, job_mesh.mesh
+        self.job_mesh, self.mesh, self.is_outside = job_mesh, job_mesh.ranks or job_mesh.mesh, job_mesh.is_outside
+        job_mesh.connect(device)
         self.placement = shape, layout, job_mesh
         """Equal for tensors whose shards hold the same positions."""
         # Each argument takes time to parse, so those that have their default values are left out.

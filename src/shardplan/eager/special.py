@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
+from shardplan.comm.transfers import absent
 from shardplan.eager import creation, foreach
 from shardplan.eager.aliasing import assign, converted_alias
 from shardplan.eager.fallback import resize, run_replicated
@@ -132,9 +133,8 @@ def _as_strided(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tenso
     model = torch.empty(x.storage_offset() + x.numel(), dtype=x.dtype, device="meta").as_strided(
         shape, strides, x.storage_offset() + start
     )
-    view = wrap_view(
-        base._local.as_strided(shape, strides, start), global_meta_of(model, x._job_mesh, base.sbp, x.device), base
-    )
+    local = absent(base._local, len(shape)) if x._meta.is_outside else base._local.as_strided(shape, strides, start)
+    view = wrap_view(local, global_meta_of(model, x._job_mesh, base.sbp, x.device), base)
     return view if op is aten.as_strided.default else view.clone(memory_format=torch.contiguous_format)
 
 

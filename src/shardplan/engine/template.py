@@ -71,7 +71,7 @@ class Template:
         plan, growth, spare = fitted or fit(step, plan, target, deferrable, self._accumulates)
         self._deferrable = deferrable
         self.spare = spare if self._target.limit else None
-        self.kernels = Kernels(target.job_mesh, target.device, spare=self.spare)
+        self.kernels = Kernels(target.job_mesh, target.device, spare=self.spare, first_steady=int(plan.stages > 1))
         self.growth, self._is_sliced = 0.0 if plan.defers_outputs else growth, plan.is_sliced
         """The factor by which the tensors of a tape that it serves may be larger."""
         phases, self.sharding = phases_of(step, plan, deferrable, target.device), step.sharding

@@ -57,14 +57,14 @@ class Kernels:
         device: torch.device,
         earlier: Kernels | None = None,
         spare: int | None = None,
-        steadies: bool = True,
+        first_steady: int = 0,
     ) -> None:
         """With `earlier`, which has the kernels for other sizes, nothing new is compiled.
 
-        Under a memory limit, `spare` are the bytes of it that loops may use beyond their forecast. Unless it
-        `steadies`, replicas keep their own results of the ops in `ops.unsteady`.
+        Under a memory limit, `spare` are the bytes of it that loops may use beyond their forecast. On the axes
+        before `first_steady`, such as that of stages, ranks keep their own results of the ops in `ops.unsteady`.
         """
-        self._steadies = steadies and device.type == unsteady.DEVICE
+        self._first_steady = earlier._first_steady if earlier else first_steady
         self._job_mesh, self._device, self._spare = job_mesh, device, spare
         self._turns: dict[int, list[Kernels]] = {}
         self._compiled: dict[object, Kernel] = {}
@@ -119,7 +119,7 @@ class Kernels:
     def in_turns(self, count: int) -> list[Kernels]:
         if count not in self._turns:
             meshes = (self._job_mesh.in_turn(turn, count) for turn in range(count))
-            self._turns[count] = [Kernels(each, self._device, None, self._spare) for each in meshes]
+            self._turns[count] = [Kernels(each, self._device, None, self._spare, self._first_steady) for each in meshes]
             for each in self._turns[count]:
                 each._compiled = self._compiled
         return self._turns[count]
@@ -135,9 +135,12 @@ class Kernels:
             key, number = action.draw
             numbers = (number, *rng.shard_number(signature.choices, self._job_mesh.coordinate))
             run = partial(_draw, run, key, numbers, self._device)
-        if self._steadies and unsteady.may_vary(call):
+        if self._device.type == unsteady.DEVICE and unsteady.may_vary(call):
             job_mesh = self._job_mesh
-            axes = (unsteady.replica_axes(layout, job_mesh.ranks or job_mesh.mesh) for layout in signature.outputs)
+            axes = (
+                unsteady.replica_axes(layout, job_mesh.ranks or job_mesh.mesh, self._first_steady)
+                for layout in signature.outputs
+            )
             if any(replicas := [[job_mesh.group(axis, self._device) for axis in each] for each in axes]):
                 run = partial(_as_on_first, run, replicas)
         return run

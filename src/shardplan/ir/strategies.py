@@ -22,7 +22,7 @@ class Fixed:
     data: _Ways = 1
     """Into how many parts the batch is split."""
     tensor: _Ways = 1
-    """Into how many each weight is split, to be used where it lies."""
+    """Into how many each weight is split, to be used where it lies. These ranks may split a row, but not the batch."""
     pipeline: _Ways = 1
     """The number of stages."""
     zero: Annotated[Literal[0, 1, 3], described("0, 1 or 3")] = 0

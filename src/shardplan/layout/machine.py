@@ -56,9 +56,13 @@ class MachineSpec:
     remote_bandwidth: Positive = 0.5e9
     """As `local_bandwidth`, between machines."""
     hop_latency: Amount = 0.0
-    """Seconds that a collective waits longer for each machine that it spans beyond two."""
+    """Seconds for each further hop of a collective that spans more than two machines. An all-reduce goes up and down a
+    tree of them, and any other around a ring."""
     congestion: Amount = 0.0
     """The share by which its sending takes longer each time that those machines double."""
+    contention_cost: Amount = 0.0
+    """Where stages talk across machines: the seconds that a collective among a stage's ops adds to `transfer_cost`, for
+    each of its members."""
     collectives: _Collectives = field(default_factory=dict)
     """Latency and bandwidth where one collective differs from its link's, under names such as "local all-reduce"."""
     hidden_share: Annotated[float, described("a number from 0 to 1", ge=0, le=1)] = 0.0
@@ -105,10 +109,9 @@ class MachineSpec:
         latency, bandwidth = self.collectives.get(f"remote {collective}", (self.remote_latency, self.remote_bandwidth))
         cards = together // math.prod(mesh.shape[axis + 1 :])
         machines = max(mesh.shape[axis] / max(cards, 1), 2)
-        latency, bandwidth = (
-            latency + (machines - 2) * self.hop_latency,
-            bandwidth / (1 + self.congestion * math.log2(machines / 2)),
-        )
+        doublings = math.log2(machines / 2)
+        latency += self.hop_latency * (2 * doublings if collective == "all-reduce" else machines - 2)
+        bandwidth /= 1 + self.congestion * doublings
         if self.device == "cuda" and collective != "all-to-all":
             bandwidth = max(bandwidth, min(cards * bandwidth, self.local_bandwidth))
         return latency, bandwidth

@@ -1,11 +1,14 @@
 """Clusters of GPUs, from their makers' figures."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardplan.checks import check_names
 from shardplan.layout.machine import MachineSpec
 
 _REACHED = 0.7
+_HALF_A_WAVE = 132 * 128 * 128 / 2
+"""A product loses, on average, half of its last wave of tiles: here 128 × 128 entries on each of 132 processors."""
 _HOST_MEMORY = 128 << 30
 """For a rank: half its share of a machine that is assumed to have 2 TiB."""
 _RESERVED = 5 << 30
@@ -40,14 +43,37 @@ _CARDS = {
 
 
 def preset(name: str, tf32: bool = False) -> MachineSpec:
-    check_names([key := str(name).lower()], _CARDS, "preset")
-    card = _CARDS[key]
+    check_names([key := str(name).lower()], [*_CARDS, "p5"], "preset")
+    return _p5(tf32) if key == "p5" else _published(_CARDS[key], tf32)
+
+
+def _p5(tf32: bool) -> MachineSpec:
+    """docs/benchmarks.md says how these were fitted, and how well they predict."""
+    card, share = _CARDS["h100"], 0.75
+    return replace(
+        _published(card, tf32, share),
+        source="AWS's p5 with H100s, fitted to the runs of Hugging Face's Ultra-Scale Playbook",
+        memory_bandwidth=0.9 * card.memory_bandwidth,
+        op_overhead=15e-6,
+        transfer_cost=130e-6,
+        contention_cost=260e-6,
+        local_latency=50e-6,
+        local_bandwidth=330e9,
+        remote_latency=830e-6,
+        remote_bandwidth=40e9,
+        hop_latency=14e-6,
+        congestion=0.07,
+    )
+
+
+def _published(card: _Card, tf32: bool, share: float = _REACHED) -> MachineSpec:
     matmul_peak = card.tf32 if tf32 else card.float32
     return MachineSpec(
         source=f"published figures for the {card.name}, at an assumed {_REACHED:.0%} of each peak",
         device="cuda",
-        matmul_rate=_REACHED * matmul_peak,
-        reached_share=_REACHED,
+        matmul_rate=share * matmul_peak,
+        reached_share=share,
+        half_rate_size=_HALF_A_WAVE,
         conv_rate=_REACHED * card.tf32,
         half_precision_gain=card.half / matmul_peak,
         conv_half_precision_gain=card.half / card.tf32,

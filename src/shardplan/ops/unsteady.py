@@ -38,6 +38,6 @@ def may_vary(call: Call) -> bool:
     return is_unsteady(call.op) and any(spec and rounds(spec.dtype) for spec in call.outputs)
 
 
-def replica_axes(layout: Layout, ranks: Mesh) -> list[int]:
+def replica_axes(layout: Layout, ranks: Mesh, first: int = 0) -> list[int]:
     """Those along which ranks hold the same shard."""
-    return [axis for axis, size in enumerate(ranks.shape) if size > 1 and layout[axis] is B]
+    return [axis for axis, size in enumerate(ranks.shape) if size > 1 and axis >= first and layout[axis] is B]

@@ -93,9 +93,9 @@ def _narrowing(graph: Graph, sites: Sequence[Site], weights: set[int]) -> set[in
 
 
 def options_for(
-    graph: Graph, sites: Sequence[Site], strategy: Strategy, pinned: Mapping[str, Layout]
+    graph: Graph, sites: Sequence[Site], strategy: Strategy, pinned: Mapping[str, Layout], keeps_rows: bool = False
 ) -> list[list[Choice]]:
-    """For each site, never none. A fixed strategy only takes options away."""
+    """For each site, never none. A fixed strategy only takes options away. With `keeps_rows`, none splits the batch."""
     if strategy == "replicate":
         return [[None] for _ in sites]
     by_batch = strategy in ("data", "zero")
@@ -113,13 +113,13 @@ def options_for(
                 options = [None]
             elif strategy != "auto" and (ndim := bound.outputs[0].ndim) >= 2:
                 options = [*splits] or [Split(bound.dims[-1][ndim - 1][0])]
-        elif by_batch and (site.role is not Role.OP or site.index not in on_shards):
+        elif (by_batch or keeps_rows) and (site.role is not Role.OP or site.index not in on_shards):
             carried = (bound.split_for(i, batch[value]) for i, value in enumerate(site.takes) if value in batch)
             if split := next(filter(None, carried), None):
-                options = [split]
+                options = [split] if by_batch else [x for x in options if not _splits_alike(x, split)]
                 pairs = zip(site.gives, bound.sbps(split)[len(site.takes) :], strict=True)
                 batch.update((value, sbp) for value, sbp in pairs if isinstance(sbp, S))
-            else:
+            elif by_batch:
                 options = [
                     c
                     for c in options
@@ -129,3 +129,7 @@ def options_for(
             sums.update(v for v, sbp in zip(site.gives, bound.sbps(choice)[len(site.takes) :], strict=True) if sbp is P)
         result.append(options)
     return result
+
+
+def _splits_alike(choice: Choice, split: Split) -> bool:
+    return isinstance(choice, Split) and (choice.factor, choice.outer) == (split.factor, split.outer)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import logging
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from shardplan.errors import NoPlanFits, ShardplanError
 from shardplan.host.memory import RETURNED_EVERY
@@ -14,7 +16,7 @@ from shardplan.ir.compression import Compression
 from shardplan.ir.config import Config
 from shardplan.ir.graph import Graph
 from shardplan.ir.plan import Comparison, PlanSpec
-from shardplan.ir.strategies import Strategy, has_stages
+from shardplan.ir.strategies import Fixed, Strategy, has_stages
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import B, Layout, unplaced
@@ -128,7 +130,26 @@ def compare_strategies(graph: Graph, mesh: Mesh, machine: MachineSpec, config: C
     for strategy in _FIXED:
         fixed = _fastest(graph, mesh, unlimited, dataclasses.replace(config, strategy=strategy, memory_limit=None), {})
         found[str(strategy)] = fixed.forecast.step_time, fixed.forecast.peak_memory
+    if by_hand := min(_by_hand(graph, mesh, machine, config), key=lambda plan: plan.forecast.step_time, default=None):
+        found[by_hand.strategy] = by_hand.forecast.step_time, by_hand.forecast.peak_memory
     return found
+
+
+def _by_hand(graph: Graph, mesh: Mesh, machine: MachineSpec, config: Config) -> Iterator[PlanSpec]:
+    """The `Fixed` layouts whose ways are the mesh's axes, in order, as far as they fit the limit."""
+    limit = config.memory_limit or machine.memory or math.inf
+    sizes = [size for size in mesh.shape if size > 1]
+    whole = sum(x.numel * x.dtype.itemsize for x in map(graph.values.__getitem__, graph.parameters.values()))
+    for names in itertools.combinations(("pipeline", "data", "tensor"), len(sizes)) if not _sets_layouts(graph) else ():
+        ways = dict(zip(names, sizes, strict=True))
+        for zero in (1, 0, 3) if "data" in ways else (0,):
+            fixed = Fixed(**ways, zero=zero)  # type: ignore[arg-type]
+            if zero == 3 or whole / fixed.pipeline / fixed.tensor < limit:
+                with contextlib.suppress(TooFewBlocks):
+                    plan = _fastest(graph, fixed.mesh, machine, dataclasses.replace(config, strategy=fixed), {})
+                    yield from [plan] * (plan.forecast.peak_memory <= limit)
+                    if zero == 0 and plan.forecast.peak_memory <= limit and not plan.recomputed:
+                        break
 
 
 def _fastest(

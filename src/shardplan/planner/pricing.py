@@ -10,6 +10,7 @@ from shardplan.comm.transfer import rounds_on_the_way
 from shardplan.ir.compression import INDEX_BYTES, Compression, goes_dense
 from shardplan.ir.config import Config
 from shardplan.ir.optimizer_costs import FUSED_ITEMSIZES, OPTIMIZERS
+from shardplan.ir.strategies import has_stages
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import RouteStep, route
@@ -39,6 +40,8 @@ class Pricing:
         self._allocation_bandwidth = (fresh_bytes and machine.allocation_bandwidth) or math.inf
         self.optimizer = OPTIMIZERS[config.optimizer]
         self._transfer_cost = machine.transfer_cost if config.transfer_cost is None else config.transfer_cost
+        self._has_stages = has_stages(config.strategy, mesh)
+        self._contention = machine.contention_cost * (self._has_stages and machine.crosses_machines(mesh, 0))
 
     def on(self, mesh: Mesh) -> Pricing:
         """For compute on a mesh that has turns in time as its last axes. Those reuse each other's memory."""
@@ -104,7 +107,7 @@ class Pricing:
         )
         if site.may_vary and self.machine.device == unsteady.DEVICE:
             for spec, layout in zip(site.bound.outputs, signature.outputs, strict=True):
-                for axis in unsteady.replica_axes(layout, self.mesh):
+                for axis in unsteady.replica_axes(layout, self.mesh, int(self._has_stages)):
                     latency, bandwidth = self.machine.link(self.mesh, axis)
                     extra += turns * self._fixed(latency, False) + self.bytes(spec, layout) / bandwidth
         return site.bound.exchange_time(signature, self.mesh, self.machine) + extra
@@ -132,7 +135,9 @@ class Pricing:
     def message(self, converts: Sequence[Convert]) -> tuple[float, float, float]:
         """Of one collective: the rank's own seconds, the latency, and those for which it takes the link."""
         sending = sum((x.step.time - x.step.latency) * self._widening(x.step, x.spec, x.overlapped) for x in converts)
-        return self._transfer_cost, self._fixed(converts[0].step.latency, False) - self._transfer_cost, sending
+        first = converts[0]
+        own = self._transfer_cost + (not first.overlapped) * self._contention * self.mesh.shape[first.step.axis]
+        return own, self._fixed(first.step.latency, False) - self._transfer_cost, sending
 
     def hidden_share(self, is_remote: bool) -> float:
         """A CPU copies each byte that it sends to another machine as it would inside its own."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardplan.ir.config import Config
 from shardplan.ir.graph import Graph
-from shardplan.ir.strategies import by_axis
+from shardplan.ir.strategies import Fixed, by_axis
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import MOST_SEARCHED_AXES, route
 from shardplan.layout.rule import TensorSpec
@@ -62,7 +62,8 @@ class Search:
     def __init__(self, graph: Graph, sites: Sequence[Site], pricing: Pricing, pinned: Mapping[str, Layout]) -> None:
         self._pricing, self._mesh = pricing, pricing.mesh
         strategies = self._strategies = by_axis(pricing.config.strategy, pricing.mesh)
-        found = {strategy: options_for(graph, sites, strategy, pinned) for strategy in dict.fromkeys(strategies)}
+        is_fixed = isinstance(pricing.config.strategy, Fixed)
+        found = {x: options_for(graph, sites, x, pinned, is_fixed and x == "tensor") for x in dict.fromkeys(strategies)}
         lossy = [_may_compress(site, pricing.config) for site in sites]
         for strategy, each in found.items():
             for choices, compressible in zip(each, lossy, strict=True):

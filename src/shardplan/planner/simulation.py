@@ -35,8 +35,8 @@ def simulate(program: Program, mesh: Mesh, pricing: Pricing, own: OwnSeconds) ->
             is_remote = machine.crosses_machines(pricing.mesh, action.converts[0].step.axis)
             host += fixed * bool(launch)
             now = max(now, host) if launch else now + fixed
-            links[is_remote] = max(links[is_remote], now) + sending
-            ends[each.outputs[0]] = end = links[is_remote] + latency
+            ends[each.outputs[0]] = end = max(links[is_remote], now) + sending + latency
+            links[is_remote] = end if launch else end - latency  # NCCL begins one when the last has ended.
             now = now + sending * (1 - pricing.hidden_share(is_remote)) if pricing.config.overlap else end
         elif isinstance(action, Wait):
             now = max(now, ends[each.inputs[0]])

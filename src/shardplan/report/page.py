@@ -10,7 +10,7 @@ import jinja2
 
 from shardplan.ir import plan_text
 from shardplan.ir.plan import PlanSpec
-from shardplan.layout.sbp import Layout, S, layout_text
+from shardplan.layout.sbp import Layout, On, S, layout_text
 from shardplan.layout.shards import Shape
 from shardplan.units import size_text, time_text
 
@@ -36,6 +36,7 @@ def page(plan: PlanSpec) -> str:
         times=(times := _times(plan)),
         slowest=max(compute + talk for _, compute, talk in times) or 1,
         memory=_memory(plan),
+        timeline=_timeline(plan),
         parameters=[
             (name, plan_text.shape_text(shape), layout_text(layout), _tiles(shape, layout, plan.mesh.shape))
             for name, (shape, layout), _ in groups
@@ -53,6 +54,20 @@ def _times(plan: PlanSpec) -> list[tuple[str, float, float]]:
     if rest := rows[_MOST_MODULES:]:
         rows[_MOST_MODULES:] = [("all others", sum(row[1] for row in rest), sum(row[2] for row in rest))]
     return rows
+
+
+def _timeline(plan: PlanSpec) -> list[tuple[str, list[tuple[str, float, float]]]]:
+    """For each stage, its ranks and its bars. Their starts and widths are percentages of the step."""
+    forecast, width = plan.forecast, plan.mesh.size // plan.stages
+    last = "optimizer", forecast.step_time - forecast.optimizer_time, forecast.step_time
+    scale = 100 / (forecast.step_time or 1)
+    return [
+        (
+            f"rank {stage}" if width == 1 else f"ranks {stage * width} to {stage * width + width - 1}",
+            [(kind, start * scale, (end - start) * scale) for kind, start, end in (*bars, last)],
+        )
+        for stage, bars in enumerate(forecast.timeline)
+    ]
 
 
 def _memory(plan: PlanSpec) -> dict[str, Any]:
@@ -78,7 +93,9 @@ def _tiles(shape: Shape, layout: Layout, sizes: Shape) -> list[list[dict[str, fl
     pictures = []
     for sbp, ranks in zip(layout, sizes, strict=True):
         tiles = []
-        if isinstance(sbp, S):
+        if isinstance(sbp, On):
+            tiles.append({"x": 0.0, "y": 0.0, "width": 1.0, "height": 1.0, "rank": sbp.index})
+        elif isinstance(sbp, S):
             shown = min(ranks, _MOST_STRIPES // min(sbp.outer, 3))
             stripes = shown * min(sbp.outer, 3)
             for stripe in range(stripes):
