@@ -147,6 +147,11 @@ class Graph:
         place = " ".join(filter(None, [node.module, "(backward)" if node.backward else ""]))
         return f"{results} = {call.op}({', '.join(arguments)})" + (f"  # {place}" if place else "")
 
+    @property
+    def is_large(self) -> bool:
+        """A forecast then takes a second or more, and the search makes fewer."""
+        return len(self.nodes) > 5000
+
     def live_nodes(self) -> Iterator[tuple[int, Node]]:
         return ((index, self.nodes[index]) for index in self.live)
 

@@ -49,7 +49,7 @@ def preset(name: str, tf32: bool = False) -> MachineSpec:
 
 def _p5(tf32: bool) -> MachineSpec:
     """docs/benchmarks.md says how these were fitted, and how well they predict."""
-    card, share = _CARDS["h100"], 0.75
+    card, share = _CARDS["h100"], 0.8
     return replace(
         _published(card, tf32, share),
         source="AWS's p5 with H100s, fitted to the runs of Hugging Face's Ultra-Scale Playbook",
@@ -57,12 +57,13 @@ def _p5(tf32: bool) -> MachineSpec:
         op_overhead=15e-6,
         transfer_cost=130e-6,
         contention_cost=260e-6,
-        local_latency=50e-6,
-        local_bandwidth=330e9,
-        remote_latency=830e-6,
-        remote_bandwidth=40e9,
-        hop_latency=14e-6,
-        congestion=0.07,
+        local_latency=20e-6,
+        local_bandwidth=370e9,
+        remote_latency=500e-6,
+        remote_bandwidth=48e9,
+        hop_latency=55e-6,
+        congestion=0.03,
+        hidden_share=0.3,
     )
 
 

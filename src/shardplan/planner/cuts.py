@@ -24,16 +24,17 @@ _USABLE = 0.75
 """Of the memory limit, for what a stage holds from turn to turn."""
 _PASSES_A_TURN = 5
 """Over a weight: the forward and the backward read it, and its gradient is written, read and added."""
-_SMALL_GRAPH = 3000
-"""With fewer ops, more numbers of microbatches are simulated."""
 
 
 class TooFewBlocks(ShardplanError):
     """For the stages that are asked for."""
 
 
-def in_stages(draft: Draft, limit: float, keeps_microbatches: bool) -> PlanSpec:
-    """The fastest that fits, or else the smallest. `draft` has every stage run everything."""
+def in_stages(draft: Draft, limit: float, keeps_microbatches: bool, to_beat: float) -> PlanSpec:
+    """The fastest that fits, or else the smallest. `draft` has every stage run everything.
+
+    One that takes more than `to_beat` seconds from the start is not made to fit.
+    """
 
     def rank(plan: PlanSpec) -> tuple[float, float]:
         return max(plan.forecast.peak_memory, limit), plan.forecast.step_time
@@ -44,11 +45,13 @@ def in_stages(draft: Draft, limit: float, keeps_microbatches: bool) -> PlanSpec:
     for starts in dict.fromkeys(units.starts(counts[0], each) for each in (limit, math.inf)):
         staged = draft.under(units.cut_at(starts))
         first = min((staged.finish(replace(staged.plan, microbatches=count)) for count in counts), key=rank)
+        if first.forecast.step_time > to_beat:
+            return first
         plan = fitted(staged.starting_from(first), limit, keeps_microbatches)
         if plan.microbatches > 1 and plan.forecast.peak_memory <= limit:
             plan = min(plan, staged.finish(replace(plan, defers_weight_gradients=True)), key=rank)
         found.append(plan)
-        if len(draft.step.graph.nodes) > _SMALL_GRAPH and plan.forecast.peak_memory <= limit:
+        if draft.step.graph.is_large and plan.forecast.peak_memory <= limit:
             break
     return min(found, key=rank)
 
@@ -57,7 +60,7 @@ def _microbatch_counts(draft: Draft) -> list[int]:
     """More of them shrink the bubbles, but each launches every op and passes over every weight. The likeliest first."""
     step, machine, most = draft.step, draft.plan.machine, draft.most_microbatches
     size, stages = sizer(step), step.mesh.shape[0]
-    work = sum(cost.compute + cost.communication for each in step.instructions for cost in draft.costs(each))
+    work = draft.rough_seconds
     weights = sum(size(step.inputs[value]) for value in step.graph.parameters.values())
     turn = _PASSES_A_TURN * weights / machine.memory_bandwidth + len(step.instructions) * machine.op_overhead
     counts = sorted({-(-most // rows) for rows in range(1, most + 1)})
@@ -65,7 +68,7 @@ def _microbatch_counts(draft: Draft) -> list[int]:
     def estimate(count: int) -> float:
         return (count + stages - 1) * (work * -(-most // count) / most + turn)
 
-    return sorted(counts, key=estimate)[: 3 if len(step.graph.nodes) <= _SMALL_GRAPH else 1]
+    return sorted(counts, key=estimate)[: 1 if step.graph.is_large else 3]
 
 
 class _Units:

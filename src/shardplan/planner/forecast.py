@@ -169,6 +169,11 @@ class Draft:
                 step = with_uploads(self.step) if WEIGHTS in offloaded else self.step
                 yield Draft(plan, step, list(self._sites.values()), self._pricing, self.deferrable)
 
+    @property
+    def rough_seconds(self) -> float:
+        """Of all instructions, one after another."""
+        return sum(cost.compute + cost.communication for each in self.step.instructions for cost in self.costs(each))
+
     @cached_property
     def most_microbatches(self) -> int:
         rows = rows_of(self.step, self.plan)

@@ -68,7 +68,8 @@ def best_plan(
         return excess, len(plan.offloaded), plan.forecast.step_time / _GAIN_FOR_AN_AXIS**plan.mesh.ndim
 
     best = min((_fastest(graph, mesh, machine, config, pins_on(mesh)) for mesh in meshes), key=rank)
-    if (is_fixed := (config.microbatches or 1) > 1) or rank(best)[0] or best.recomputed:
+    has_rows_to_spare = max(best.forecast.example[:1], default=0) > best.mesh.size
+    if (is_fixed := (config.microbatches or 1) > 1) or rank(best)[0] or (best.recomputed and has_rows_to_spare):
         rows = _rows(graph, best)
         if rows and rows.is_blocked_by_layouts and config.strategy == "auto":
             configs = (dataclasses.replace(config, strategy=each) for each in ("data", "zero"))
@@ -84,7 +85,10 @@ def best_plan(
     for mesh in meshes if may_stage else ():
         if rank(best)[:2] > (0, 0) or _stages_may_win(best, mesh):
             with contextlib.suppress(TooFewBlocks):
-                found = _fastest(graph, mesh, machine, dataclasses.replace(config, strategy="pipeline"), {})
+                to_beat = math.inf if rank(best)[:2] > (0, 0) else best.forecast.step_time / _GAIN_FOR_AN_AXIS
+                found = _fastest(
+                    graph, mesh, machine, dataclasses.replace(config, strategy="pipeline"), {}, None, to_beat
+                )
                 best = min(best, dataclasses.replace(found, strategy="auto"), key=rank)
     if limit and best.forecast.peak_memory > limit:
         raise _nothing_fits(graph, best, config, limit)
@@ -159,6 +163,7 @@ def _fastest(
     config: Config,
     pinned: Mapping[str, Layout],
     saved: PlanSpec | None = None,
+    to_beat: float = math.inf,
 ) -> PlanSpec:
     start = time.perf_counter()
     layouts = {value: unplaced(x if len(x) == mesh.ndim else x[:1] * mesh.ndim) for value, x in graph.layouts.items()}
@@ -168,7 +173,12 @@ def _fastest(
         layouts = {value: (B, *x[1:]) for value, x in layouts.items()}
     pricing = Pricing(mesh, machine, config, RETURNED_EVERY if config.memory_limit else None)
     plan = fastest_plan(
-        dataclasses.replace(graph, layouts=layouts), pricing, pinned, config.memory_limit or machine.memory, saved
+        dataclasses.replace(graph, layouts=layouts),
+        pricing,
+        pinned,
+        config.memory_limit or machine.memory,
+        saved,
+        to_beat,
     )
     figures = time_text(plan.forecast.step_time), size_text(plan.forecast.peak_memory)
     took = time_text(time.perf_counter() - start)

@@ -59,8 +59,9 @@ class _Fitting:
         seen: list[object] = []
         for size in [*(size for size in sizes if size > least), least]:
             plan = self._draft.finish(replace(self._plain, slice_bytes=size))
-            if plan.forecast.slices not in seen:
-                seen.append(plan.forecast.slices)
+            gain = plan.forecast.peak_memory if self._draft.step.graph.is_large and plan.stages > 1 else None
+            if (found := gain or plan.forecast.slices) not in seen:
+                seen.append(found)
                 yield self._attempts(plan if plan.forecast.slices else self._draft.finish(self._plain))
 
     def _attempts(self, plan: PlanSpec) -> Iterator[PlanSpec]:
@@ -140,7 +141,9 @@ class _Fitting:
         """What could be dropped, and the bytes that this frees, with the least time a byte last."""
         freed, seconds, copies = self._droppable
         if microbatches > 1:  # A weight's copy is otherwise held throughout, and so are its gradient's terms.
-            freed = {reason: size / microbatches for reason, size in freed.items()} | copies
+            stages = self._plain.stages  # The first holds its share of as many turns as there are stages.
+            freed = {reason: size / max(microbatches, stages) for reason, size in freed.items()}
+            freed |= {reason: size / stages for reason, size in copies.items()}
             seconds = {x: (each * 2 * microbatches if isinstance(x, str) else each) for x, each in seconds.items()}
         # Of equal ones the earliest goes first: the backward reaches it when the least else is held.
         position = {reason: index for index, reason in enumerate(seconds)}

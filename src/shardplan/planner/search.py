@@ -13,13 +13,13 @@ import numpy as np
 
 from shardplan.ir.config import Config
 from shardplan.ir.graph import Graph
-from shardplan.ir.strategies import Fixed, by_axis
+from shardplan.ir.strategies import Fixed, Strategy, by_axis
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import MOST_SEARCHED_AXES, route
 from shardplan.layout.rule import TensorSpec
 from shardplan.layout.sbp import Layout, S, summed_on, unplaced
 from shardplan.layout.signatures import Choice, Compressed, Signature, Split
-from shardplan.planner.options import options_for, weights
+from shardplan.planner.options import batch_arguments, options_for, weights
 from shardplan.planner.precision import adds_terms, awaiting_cast
 from shardplan.planner.pricing import Pricing, compressed_axes
 from shardplan.planner.sites import Role, Site
@@ -30,6 +30,7 @@ TIE_ABOVE = 700
 _JOINT_BELOW = 1500
 """With fewer candidates in all, the axes are solved together. Otherwise they take turns, each with the rest fixed."""
 _ROUNDS = 2
+_MICROBATCHES_A_STAGE = 4
 _MICROSECONDS = 1e6
 _FORBIDDEN = 1e3
 """Seconds. A price and not a constraint, so that a model that can't obey a strategy everywhere still gets a plan."""
@@ -56,19 +57,21 @@ class Answer(NamedTuple):
     """For each site."""
     gap: float
     by_turns: bool
+    held: int
+    """The bytes that are there at the end of the forward, but for converted copies."""
 
 
 class Search:
     def __init__(self, graph: Graph, sites: Sequence[Site], pricing: Pricing, pinned: Mapping[str, Layout]) -> None:
         self._pricing, self._mesh = pricing, pricing.mesh
-        strategies = self._strategies = by_axis(pricing.config.strategy, pricing.mesh)
-        is_fixed = isinstance(pricing.config.strategy, Fixed)
-        found = {x: options_for(graph, sites, x, pinned, is_fixed and x == "tensor") for x in dict.fromkeys(strategies)}
+        ways = self._ways = _ways(graph, pricing)
+        strategies = self._strategies = [strategy for strategy, _ in ways]
+        found = {way: options_for(graph, sites, way[0], pinned, way[1]) for way in dict.fromkeys(ways)}
         lossy = [_may_compress(site, pricing.config) for site in sites]
-        for strategy, each in found.items():
+        for (strategy, _), each in found.items():
             for choices, compressible in zip(each, lossy, strict=True):
                 choices += [Compressed.GRADIENT] * (compressible and None in choices and strategy != "replicate")
-        options = list(zip(*(found[strategy] for strategy in strategies), strict=True))
+        options = list(zip(*(found[way] for way in ways), strict=True))
         """For each site and axis."""
         pins = [_pin(site, pinned, self._mesh, each) for site, each in zip(sites, lossy, strict=True)]
         numbers: dict[object, int] = {}
@@ -118,7 +121,7 @@ class Search:
         nothing = [None] * mesh.ndim
         pairs = list(zip(self._sites, self._options, strict=True))
         candidates_in_all = sum(math.prod(len(options[axis]) for axis in axes) for options in self._options)
-        jointly = len(axes) < 2 or candidates_in_all < _JOINT_BELOW or len({self._strategies[x] for x in axes}) > 1
+        jointly = len(axes) < 2 or candidates_in_all < _JOINT_BELOW or len({self._ways[x] for x in axes}) > 1
         if jointly:
             best, _, gap = cheapest([self._signatures(site, on(axes, o, nothing)) for site, o in pairs])
         else:
@@ -142,7 +145,8 @@ class Search:
                 if (unchanged := unchanged + 1) == len(axes):
                     break
             self._start = best
-        return Answer([best[number] for number in self._class_of], gap, not jointly)
+        held = sum(self._counts[number] * self._held(site, best[number]) for number, site in enumerate(self._sites))
+        return Answer([best[number] for number in self._class_of], gap, not jointly, held)
 
     def _signatures(self, site: Site, options: Sequence[Sequence[Choice]]) -> list[Signature]:
         """Two strategies may demand splits that overlap."""
@@ -202,6 +206,22 @@ class Search:
         """Whether a weight is converted on an axis where it is to be used as it lies."""
         steps = route(spec.shape, spec.dtype.itemsize, source, target, self._mesh, self._pricing.machine).steps
         return any(self._strategies[step.axis] == "tensor" for step in steps)
+
+
+def _ways(graph: Graph, pricing: Pricing) -> list[tuple[Strategy, bool]]:
+    """For each axis, its strategy, and whether it must not split the batch.
+
+    The prices don't show that stages need many microbatches. In a large graph, two free axes take too long.
+    """
+    strategy, shape = pricing.config.strategy, pricing.mesh.shape
+    *first, last = by_axis(strategy, pricing.mesh)
+    keeps_rows = isinstance(strategy, Fixed)
+    if strategy == "pipeline" and len(shape) > 2 and shape[0] > 1:
+        rows = max((graph.values[value].shape[0] for value in batch_arguments(graph)), default=0)
+        keeps_rows = rows < (pricing.config.microbatches or _MICROBATCHES_A_STAGE * shape[0]) * math.prod(shape[1:])
+        if graph.is_large:
+            first[1:], last = ["zero"] * (len(shape) - 2), "tensor" if keeps_rows else last
+    return [*((each, False) for each in first), (last, keeps_rows)]
 
 
 def _may_compress(site: Site, config: Config) -> bool:
