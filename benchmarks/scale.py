@@ -1,4 +1,4 @@
-"""Planning Llama 3's shapes, and a mixture of experts, for clusters of H100s that are not there. Step times and memory are predictions."""
+"""Planning Llama 3's shapes and a mixture of experts for H100s that are not there. Steps are predictions."""
 
 import argparse
 import math

@@ -195,7 +195,15 @@ def test_a_layout_by_hand_is_priced_and_its_stages_are_drawn(tmp_path, layout):
 
 
 def test_several_meshes_are_compared(tmp_path):
-    options = [*llama_config(tmp_path), "--mesh=1", "--mesh=4", "--mesh=2x4", "--memory-limit=900MiB"]
+    sp.Machine().save(machine := tmp_path / "machine.json")
+    options = [
+        *llama_config(tmp_path),
+        f"--machine={machine}",
+        "--mesh=1",
+        "--mesh=4",
+        "--mesh=2x4",
+        "--memory-limit=900MiB",
+    ]
     header, one, four, eight = shardplan("plan", *options).strip().splitlines()
     assert "tokens a second" in header and "no plan fits" in one and four.count("#") < eight.count("#") == 20
     assert [each and each["mesh"] for each in json.loads(shardplan("plan", *options, "--json"))] == [None, [4], [2, 4]]

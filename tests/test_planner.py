@@ -110,13 +110,14 @@ def test_a_dear_collective_is_avoided():
         assert plan(mlp(1024, 32), **{setting: 0.0}).communication_time < usual.communication_time
 
 
-def test_overlap_hides_the_wait_for_gradients_but_not_their_transfer_cost():
-    def seconds(**settings):
-        return plan(models.mlp(), strategy="data", **settings).communication_time
+def test_gradients_travel_beside_the_backward_and_small_ones_as_one_message():
+    def seconds(workload, **settings):
+        return plan(workload, strategy="data", **settings).communication_time
 
-    assert seconds(wait_time=1.0) < 0.01
-    assert seconds(wait_time=1.0, overlap=False) == pytest.approx(6, abs=0.01)
-    assert seconds(transfer_cost=1.0) == pytest.approx(6, abs=0.01)
+    for setting in ("wait_time", "transfer_cost"):
+        assert seconds(models.mlp(), **{setting: 1.0}) == pytest.approx(1, abs=0.01)
+    hidden, exposed = (seconds(mlp(1024, 4096), wait_time=0.1, overlap=each) for each in (True, False))
+    assert hidden < exposed - 0.099
     assert (
         plan(mlp(64, 65536), wait_time=1.0).compute_time
         < plan(mlp(64, 65536), wait_time=1.0, overlap=False).compute_time

@@ -14,11 +14,14 @@ from torch.optim.adamw import adamw
 
 from shardplan.comm.job import JobMesh
 from shardplan.comm.transfers import convert
+from shardplan.host.memory import Workspace, return_freed_memory
+from shardplan.ir.optimizer_costs import OPTIMIZERS
 from shardplan.kernels.matmul.op import matmul
 from shardplan.layout.routes import route
 from shardplan.layout.sbp import B, P, S
 from shardplan.layout.shards import local_shape
 
+_WORKSPACE = 64 << 20
 _LAUNCHES = 16
 """On a GPU, so many runs are timed as one: a single kernel may take less than its launch and the wait for it."""
 
@@ -40,13 +43,44 @@ def device_rates(device: torch.device) -> dict[str, float]:
     """The fields of `MachineSpec` that describe one rank. Each probe's tensors are freed before the next."""
     tiny = torch.ones(1, device=device)
     overhead = _seconds(lambda: [tiny + tiny for _ in range(100)], device) / 100
-    return {**_matmul_rates(device), **_conv_rates(device), **_memory_rates(device), "op_overhead": overhead}
+    workspace = Workspace(_WORKSPACE) if device.type == "cpu" else None  # As in a step, results reuse their pages.
+    first = _matmul_rates(device)  # Another rank may still be compiling the product, so it is timed twice.
+    rates = {**_conv_rates(device), **_memory_rates(device), "op_overhead": overhead}
+    rates |= max(first, _matmul_rates(device), key=lambda each: each["matmul_rate"])
+    rates |= _slower_rates(rates["matmul_rate"]) if workspace else {}
+    del workspace
+    return_freed_memory()
+    return rates
+
+
+def _slower_rates(matmul_rate: float) -> dict[str, float]:
+    """On a CPU: attention and pooling."""
+    cpu, aten = torch.device("cpu"), torch.ops.aten
+    ones = partial(torch.ones, dtype=torch.float32, device=cpu)
+    q = ones(1, 2, 512, 64)
+
+    def attend() -> None:
+        results = aten._scaled_dot_product_flash_attention_for_cpu(q, q, q, 0.0, True)
+        aten._scaled_dot_product_flash_attention_for_cpu_backward(q, q, q, q, *results, 0.0, True)
+
+    planes = ones(1 << 18).cumsum(0).square().sin().view(8, 32, 32, 32)  # Branches go either way.
+
+    def pool() -> None:
+        for each in aten.max_pool2d_with_indices(planes.contiguous(memory_format=torch.channels_last), [2, 2]):
+            each.contiguous()
+
+    return {
+        "attention_share": 14 * q.numel() * 512 / _seconds(attend, cpu) / matmul_rate,
+        "pool_rate": planes.numel() / _seconds(pool, cpu),
+    }
 
 
 def _matmul_rates(device: torch.device) -> dict[str, float]:
-    n = 512 if device.type == "cpu" else 4096
+    """Of a layer's three products."""
+    n, rows = (1024, 192) if device.type == "cpu" else (4096, 4096)
     a = torch.ones(n, n, dtype=torch.float32, device=device)
-    rate = 2 * n**3 / _seconds(lambda: matmul(a, a), device)
+    x = a[:rows].clone()
+    rate = 6 * rows * n**2 / _seconds(lambda: (matmul(x, a.T), matmul(x, a), matmul(x.T, x)), device)
     half = a[: n // 4 if a.is_cpu else n].bfloat16()
     half_rate = 2 * n * len(half) ** 2 / _seconds(lambda: half @ half.T, device)
     return {"matmul_rate": rate, "half_precision_gain": half_rate / rate}
@@ -57,7 +91,13 @@ def _conv_rates(device: torch.device) -> dict[str, float]:
         images, channels = (8, 64) if device.type == "cpu" else (64, 256)
         x = torch.ones(images, channels, 32, 32, dtype=dtype, device=device)
         kernel = x.new_ones(channels, channels, 3, 3)
-        return 2 * kernel[0].numel() * x.numel() / _seconds(lambda: torch.conv2d(x, kernel, padding=1), device)
+        settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+
+        def both_ways() -> None:
+            y = torch.ops.aten.convolution(x, kernel, None, *settings)
+            torch.ops.aten.convolution_backward(y, x, kernel, None, *settings, [True, True, False])
+
+        return 6 * kernel[0].numel() * x.numel() / _seconds(both_ways, device)
 
     rates = {"conv_rate": rate(torch.float32)}
     if device.type == "cuda":
@@ -78,8 +118,11 @@ def _memory_rates(device: torch.device) -> dict[str, float]:
         "eps": 1e-8,
         "maximize": False,
     }
-    steps = [torch.ones((), device="cpu")]
-    update = _seconds(lambda: adamw(weights, grads, first, second, [], steps, **settings), device, 3)
+    steps, is_fused = [torch.ones((), device="cpu")], device.type == "cpu"  # As parallelize has it.
+    update = _seconds(
+        lambda: adamw(weights, grads, first, second, [], steps, fused=is_fused or None, **settings), device, 3
+    )
+    update /= (is_fused and OPTIMIZERS["adamw"].fused_work) or 1
     if device.type == "cpu":
         rates["allocation_bandwidth"] = long[0].nbytes / _seconds(lambda: _touch_fresh(long[0].nbytes), device)
     return rates | {"optimizer_rate": long[0].numel() / update}

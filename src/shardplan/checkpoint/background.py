@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import itertools
 import logging
 import os
 import secrets
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -23,7 +24,7 @@ from shardplan.comm.agreement import broadcast_object, failing_together
 from shardplan.comm.job import Job
 from shardplan.comm.store_network import StoreNetwork
 from shardplan.errors import ShardplanError
-from shardplan.host.memory import new_buffer
+from shardplan.host.memory import Spare
 
 _ALIGNMENT = 64
 
@@ -52,6 +53,8 @@ class _Saving(futures.Future[None]):
 
 
 _latest: dict[Job, _Saving] = {}
+_spares: defaultdict[Job, Spare] = defaultdict(Spare)
+"""Fresh pages take several times as long as the copy."""
 
 
 def finish_earlier(job: Job) -> None:
@@ -68,30 +71,28 @@ def start(job: Job, folder: Path, fields: Mapping[str, Any], shards: Mapping[str
     """`write`, which ends in the background."""
     name = broadcast_object(job, secrets.token_hex(8))
     with failing_together(job, f"Copying the state for {folder}"):
-        copies = _copies(shards)
+        copies = _copies(shards, spare := _spares[job])
         store = dist.group.WORLD.get_group_store() if job.size > 1 else None  # type: ignore[union-attr]
         network = StoreNetwork(store, name, job.rank, job.size, job.network.timeout)
     saving = _latest[job] = _Saving(folder)
 
     def run() -> None:
         try:
-            with network.working():
+            with network.working(), contextlib.ExitStack() as stack:
+                stack.callback(spare.release)
                 write(Job(network), folder, fields, copies)
         except BaseException as error:
-            copies.clear()
             saving.set_exception(error)
         else:
-            copies.clear()
             saving.set_result(None)
 
     threading.Thread(target=run, name="shardplan save", daemon=False).start()  # Python waits for it at exit.
     return saving
 
 
-def _copies(shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """In one block of the host's memory, which is large enough for huge pages."""
+def _copies(shards: Mapping[str, Tensor], spare: Spare) -> dict[str, Tensor]:
     starts = [0, *itertools.accumulate(x.nbytes + -x.nbytes % _ALIGNMENT for x in shards.values())]
-    block = new_buffer(torch.empty(0, dtype=torch.uint8, device="cpu"), (starts[-1],))
+    block = spare.take(starts[-1])
     return {
         name: block[start : start + x.nbytes].view(x.dtype).view(x.shape).copy_(x.detach())
         for (name, x), start in zip(shards.items(), starts, strict=False)

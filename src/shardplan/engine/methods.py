@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -44,10 +45,16 @@ class WeakMethod:
         return WeakMethod(*copy.deepcopy((self.model, self._function), memo))
 
 
-def _bequeath(cls: type, attributes: Callable[[], Any], method: Callable[[], Any], _: object) -> None:
-    """Called as the model is freed, while its attributes are still there."""
+def _bequeath(
+    cls: type,
+    attributes: Callable[[], Any],
+    method: Callable[[], Any],
+    _: object,
+    is_exiting: Callable[[], bool] = sys.is_finalizing,
+) -> None:
+    """Called as the model is freed, while its attributes are still there. At exit, this module's names may be gone."""
     table, own = attributes(), method()
-    if table is not None and own is not None:
+    if table is not None and own is not None and not is_exiting():
         heir: nn.Module = object.__new__(cls)
         own._heir = heir
         vars(heir).update({name: x for name, x in table.items() if not isinstance(x, WeakMethod)})

@@ -39,6 +39,28 @@ def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
     return buffer
 
 
+class Spare:
+    """A block that is needed now and then. In between, the system may take its pages; the rest are reused."""
+
+    def __init__(self) -> None:
+        self._block: mmap.mmap | None = None
+
+    def take(self, size: int) -> Tensor:
+        """Bytes that are about to be written whole."""
+        if self._block is None or len(self._block) < size:
+            self._block = None
+            self._block = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+            self._advise("MADV_HUGEPAGE")
+        return torch.frombuffer(self._block, dtype=torch.uint8)[:size]
+
+    def release(self) -> None:
+        self._advise("MADV_FREE")
+
+    def _advise(self, name: str) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # Not every system knows each.
+            self._block.madvise(getattr(mmap, name))  # type: ignore[union-attr]
+
+
 class Workspace:
     """Room in the heap for a model's steps, so that each reuses the pages of the last. It goes when this object does.
 

@@ -31,6 +31,10 @@ class MachineSpec:
     """The share of the hardware's peak that this is. It only serves to report a plan's share of the peak."""
     half_rate_size: Amount = 0.0
     """The entries of its result at which a product reaches half its rate, as small ones leave units idle."""
+    attention_share: Positive = 1.0
+    """The share of `matmul_rate` that fused attention reaches."""
+    pool_rate: Positive | None = None
+    """Entries of windows a second in pooling. None means that memory is all that it waits for."""
     conv_rate: Positive = 50e9
     """Operations a second in a float32 convolution."""
     half_precision_gain: Positive = 1.0

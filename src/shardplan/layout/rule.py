@@ -89,6 +89,8 @@ class Rule:
     """Entries that stay allocated for as long as its last result, which only stands for them and is always B."""
     local: Callable[..., Any] | None = None
     """`local(shard, *tensor_arguments)`: what a rank runs when a factor is split, if that is not the op itself."""
+    rate: Literal["attention", "pool"] | None = None
+    """For a kernel that is slower than its kind: which of the machine's figures says by how much."""
 
     def __str__(self) -> str:
         parts = [f"{name} {value}" for name in ("split", "summed", "exchanged") if (value := getattr(self, name))]

@@ -211,12 +211,14 @@ class BoundRule:
         work = self.work(signature, mesh)
         per_entry = max((spec.dtype.itemsize for spec in self.tensors), default=0) / machine.memory_bandwidth
         if self.rule.kind in ("memory", "view"):
-            return machine.op_overhead + work * per_entry
+            own = self.rule.rate == "pool" and machine.pool_rate
+            return machine.op_overhead + work * (1 / own if own else per_entry)
         local = self.local_sizes(signature, mesh)
         rate, gain = machine.matmul_rate, machine.half_precision_gain
         if self.rule.kind == "conv":
             rate, gain = machine.conv_rate, machine.conv_half_precision_gain or gain
         rate *= gain if self.inputs and self.inputs[0].dtype.itemsize == 2 else 1
+        rate *= machine.attention_share if self.rule.rate == "attention" else 1
         rate /= 1 + machine.half_rate_size / max(sum(local.outputs), 1)
         return machine.op_overhead + work / rate + (sum(local.inputs) + sum(local.outputs)) * per_entry
 

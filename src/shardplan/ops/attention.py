@@ -86,6 +86,7 @@ def attention(*, op: Op, named: Named, outputs: Outputs) -> Rule | None:
         work=lambda local: per_pair * key.shape[2] * local.b * local.h * local.r * queries(local),
         scratch=lambda local: _SCRATCH * local.inputs[2] * (is_causal and queries(local) != length and backward),
         kind="matmul",
+        rate="attention",
         local=local,
     )
 

@@ -39,6 +39,7 @@ def pool(*, op: Op, named: Named, outputs: Outputs) -> Rule:
         split="...",
         linear_in=[{0}] if "avg" in name else [],
         work=lambda local: window * (local.inputs if backward else local.outputs)[0],
+        rate=None if backward else "pool",
         local=partial(_max_pool_in_lanes, named) if op is aten.max_pool2d_with_indices.default else None,
     )
 
