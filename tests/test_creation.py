@@ -129,7 +129,7 @@ BAD_INPUT = {
     "ranks": (lambda: sp.empty(4, mesh=Mesh(3), sbp=B), r"Mesh\(3\) has 3 rank.*this job has 2.*torchrun"),
     "mixed meshes": (
         lambda: sp.ones(4, mesh=Mesh((2, 1)), sbp=(B, B)) + sp.ones(4, mesh=Mesh((1, 2)), sbp=(B, B)),
-        r"Mesh\(\(2, 1\)\) and Mesh\(\(1, 2\)\).*distribute",
+        r"Mesh\(\(2, 1\)\) and Mesh\(\(1, 2\)\).*to_global",
     ),
     "part's dtype": (
         lambda: sp.from_local(ones(2, dtype=[torch.float32, torch.int64][rank()]), mesh=Mesh(2), sbp=S(0)),

@@ -209,7 +209,7 @@ def replay_steps(name, strategy):
     target = api._target
     with (
         mock.patch.object(api, "_target", lambda *args: target(*args)._replace(replayed=True)),
-        mock.patch.object(api, "missing_compiler", lambda device: None),
+        mock.patch("shardplan.engine.compiling.missing_compiler", lambda device: None),
         mock.patch.object(inductor, "compiled", lambda function, inputs: function),
         mock.patch.object(replay, "capture", gpu_ways.capture_on_cpu),
     ):

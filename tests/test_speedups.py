@@ -78,7 +78,7 @@ def fusing_a_transformer():
     model, batch = models.gpt2()
     with (
         mock.patch.object(inductor, "compiled", lambda function, inputs: (runs.append(function), function)[1]),
-        mock.patch("shardplan.api.parallelize.missing_compiler", return_value=None),
+        mock.patch("shardplan.engine.compiling.missing_compiler", return_value=None),
     ):
         assert_same_step(*pair(model, batch, strategy="tensor", compile=True), batch)
     assert len(runs) > 5

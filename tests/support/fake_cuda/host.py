@@ -15,14 +15,14 @@ def _prepare():
     import torch
 
     from shardplan._torch import inductor
-    from shardplan.api import parallelize
+    from shardplan.engine import compiling
     from shardplan.kernels import library
 
     torch.cuda.set_device((torch.distributed.get_rank() if torch.distributed.is_initialized() else 0) % 8)
     # Triton and Inductor need a real driver to load their kernels, which support/compile_triton.py compiles apart.
     library._has_triton = lambda: False
     inductor.compiled = lambda function, inputs: function
-    parallelize.missing_compiler = lambda device: None
+    compiling.missing_compiler = lambda device: None
 
 
 def _on_rank(job):
