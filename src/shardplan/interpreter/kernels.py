@@ -64,7 +64,7 @@ class Kernels:
         Under a memory limit, `spare` are the bytes of it that loops may use beyond their forecast. On the axes
         before `first_steady`, such as that of stages, ranks keep their own results of the ops in `ops.unsteady`.
         """
-        self._first_steady = earlier._first_steady if earlier else first_steady
+        self._first_steady: int = earlier._first_steady if earlier else first_steady
         self._job_mesh, self._device, self._spare = job_mesh, device, spare
         self._turns: dict[int, list[Kernels]] = {}
         self._compiled: dict[object, Kernel] = {}
