@@ -56,7 +56,7 @@ def fastest_plan(
     """By the peak and the resting bytes that they had before they were made to fit."""
     fitting: dict[int, PlanSpec] = {}
     """Of a large graph, by the bytes that their signatures hold."""
-    is_staged = has_stages(pricing.config.strategy, pricing.mesh)
+    stage_count = pricing.mesh.shape[0] if has_stages(pricing.config.strategy, pricing.mesh) else 1
     is_large = graph.is_large
     least_time = math.inf  # Of the plan without a limit.
 
@@ -70,19 +70,20 @@ def fastest_plan(
         if (key := tuple(s.choices for s in answer.signatures)) not in tried:
             draft = draft_of(graph, sites, answer, pricing)
             resting = resting_bytes(draft.step, draft.plan)
-            if resting > limit * (pricing.mesh.shape[0] if is_staged else 1) and not price_transients and is_large:
-                least_time = min(least_time, draft.rough_seconds / (pricing.mesh.shape[0] if is_staged else 1))
+            if resting > limit * stage_count and not price_transients and is_large:
+                least_time = min(least_time, draft.rough_seconds / stage_count)
                 return dataclasses.replace(draft.plan, forecast=Forecast(peak_memory=resting + answer.held))
             if saved and saved.stage_modules:
                 stages = {"layouts": {**draft.plan.layouts, **pinned}, "stage_modules": saved.stage_modules}
                 count = pricing.config.microbatches or saved.microbatches
                 draft = draft.under(dataclasses.replace(draft.plan, microbatches=count, **stages))  # type: ignore[arg-type]
-            elif is_staged:
+            elif stage_count > 1:
                 found = dataclasses.replace(
                     in_stages(draft, limit, keeps_microbatches, to_beat), memory_limit=memory_limit
                 )
                 least_time = min(least_time, found.forecast.step_time)
-                fitting.update([(answer.held, found)] * (is_large and found.forecast.peak_memory <= limit))
+                if is_large and found.forecast.peak_memory <= limit:
+                    fitting[answer.held] = found
                 return tried.setdefault(key, found)
             forecast = draft.finish(draft.plan).forecast
             least_time = min(least_time, forecast.step_time)
@@ -94,7 +95,8 @@ def fastest_plan(
             tried[key] = dataclasses.replace(found, memory_limit=memory_limit)
             if found.forecast.peak_memory <= limit and all(sizes):
                 fit.setdefault(sizes, found)
-                fitting.update([(answer.held, tried[key])] * is_large)
+                if is_large:
+                    fitting[answer.held] = tried[key]
         return tried[key]
 
     def rank(price: float) -> tuple[float, float]:
@@ -119,9 +121,8 @@ def fastest_plan(
         plans[price] = at(price * unit)
         if plans[price].forecast.step_time > to_beat:
             return min(plans.values(), key=lambda each: (each.forecast.peak_memory > limit, each.forecast.step_time))
-    for _ in range(
-        0 if is_large else _REFINEMENTS
-    ):  # A slightly lower price than the best one's may do as well, and be faster.
+    # A slightly lower price than the best one's may do as well, and be faster.
+    for _ in range(0 if is_large else _REFINEMENTS):
         high = min(plans, key=rank)
         if high and plans[high].forecast.peak_memory <= limit and not is_good_enough(plans[high]):
             middle = math.sqrt(high * (max(each for each in plans if each < high) or high / 25))
