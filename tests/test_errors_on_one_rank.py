@@ -116,8 +116,8 @@ def test_ranks_on_other_machines_are_reached_too(new_ranks):
     assert [len(errors) for errors in new_ranks(3).run(without_sockets, timeout=120)] == [2, 2, 2]
 
 
-def failing_at(line):
-    """On rank 1, programs run out of memory at that share of their instructions."""
+def failing_at(shares):
+    """On rank 1, the next program runs out of memory at the share of its instructions that has been put in the list."""
     run = Loop.run
 
     def fail(*_, **__):
@@ -125,7 +125,8 @@ def failing_at(line):
 
     def failing(loop, kernels, *more):
         kernels = list(kernels)
-        kernels[loop._lines[int(line * (len(loop._lines) - 1))].kernel] = fail
+        if shares:
+            kernels[loop._lines[int(shares.pop() * (len(loop._lines) - 1))].kernel] = fail
         return run(loop, kernels, *more)
 
     return mock.patch.object(Loop, "run", failing if rank() == 1 else run)
@@ -133,11 +134,13 @@ def failing_at(line):
 
 def fail_in_a_backward():
     model, x = nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(3))), torch.randn(6, 1500)
-    parallel, plain = pair(model, x, strategy="data")
-    for line in (0, 0.7):
-        loss = parallel(x).sum().clone()
-        with pytest.raises(MemoryError, match="no room"), failing_at(line):
-            loss.backward()
+    with failing_at(shares := []):
+        parallel, plain = pair(model, x, strategy="data")
+        for share in (0, 0.7):
+            loss = parallel(x).sum().clone()
+            shares.append(share)
+            with pytest.raises(MemoryError, match="no room"):
+                loss.backward()
     for each in (parallel, plain):
         each(x).sum().backward()
     assert_near(parallel[0].weight.grad, plain[0].weight.grad)

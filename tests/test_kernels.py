@@ -11,6 +11,7 @@ import torch
 from support.kernels import HAS_TRITON, threads
 
 import shardplan as sp
+from shardplan._torch import dynamo
 from shardplan.kernels import jit
 from shardplan.kernels.argmax import cpu as argmax
 from shardplan.kernels.code import Code
@@ -33,6 +34,7 @@ def test_under_torch_compile():
         return sp.number_count(sp.argmax(x, -1) + sp.argmin(x, 1, dtype=torch.int32), 9)
 
     compiled = torch.compile(load, fullgraph=True, dynamic=True, backend="aot_eager")
+    dynamo.keep_out()  # As parallelize does.
     for x in (torch.randn(2000, 5), torch.randn(7, 4)):
         assert torch.equal(compiled(x), (x.argmax(1) + x.argmin(1)).bincount(minlength=9))
 

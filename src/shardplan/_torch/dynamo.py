@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_TRACEABLE = "kernels", "moe", "_torch"
 _frames: Any = torch._C._dynamo.eval_frame
 
 
@@ -22,7 +24,7 @@ def never_traced(function: Function) -> Function:
 
 
 def keep_out() -> None:
-    """If the compiler has been imported, let it skip all of this package."""
+    """If the compiler has been imported, let it skip this package, but for the ops that a script may compile."""
     if "torch._dynamo" in sys.modules:
         _skip_package()
 
@@ -31,7 +33,10 @@ def keep_out() -> None:
 def _skip_package() -> None:
     from torch._dynamo import trace_rules
 
-    trace_rules.add(__name__.partition(".")[0])
+    package = sys.modules[__name__.partition(".")[0]]
+    for each in pkgutil.iter_modules(package.__path__):
+        if each.ispkg and each.name not in _TRACEABLE:
+            trace_rules.add(f"{package.__name__}.{each.name}")
 
 
 def is_active() -> bool:

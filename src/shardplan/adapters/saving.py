@@ -54,7 +54,8 @@ def save_pretrained(
 ) -> None:
     """Every rank must call it."""
     require_same(job, {"the call": "save_pretrained"}, "Every rank must call save_pretrained.")
-    if state_dict is None and not (is_transformers_model(model) or peft_models.is_peft_model(model)):
+    takes_state = "state_dict" in inspect.signature(type(model).save_pretrained).parameters
+    if state_dict is None and not (takes_state or is_transformers_model(model) or peft_models.is_peft_model(model)):
         save_as_plain_model(job, model, "save_pretrained", args, kwargs)
         return
     with failing_together(job, "save_pretrained"):

@@ -65,8 +65,8 @@ class Notice(msgspec.Struct, frozen=True):
     cause: Cause
     started: dict[str, int] = msgspec.field(default_factory=dict)
     """How many collectives it has started in each group. They finish without it, and no later one will."""
-    place: int = 0
-    """Equal for ranks that have stopped between the same two collectives, and whose connections are whole."""
+    is_cut: bool = False
+    """Whether it has closed some of its connections."""
     in_backward: bool = False
     in_next_call: bool = False
     """Whether it had begun a call that the rank that raised never began."""
@@ -76,8 +76,9 @@ class Notice(msgspec.Struct, frozen=True):
 
 def stopped_alike(notices: Sequence[Notice]) -> bool:
     """Whether all ranks raised by themselves, between the same two collectives. Their connections are then sound."""
-    first = notices[0].place
-    return all(each.cause.rank == each.rank and each.place == first and not each.has_left for each in notices)
+    started: dict[str, int] = {}
+    in_step = all(started.setdefault(name, count) == count for each in notices for name, count in each.started.items())
+    return in_step and all(each.cause.rank == each.rank and not (each.is_cut or each.has_left) for each in notices)
 
 
 def obstacle(notices: Sequence[Notice]) -> str | None:

@@ -163,7 +163,7 @@ class TorchNetwork(Network):
             self.rank,
             cause,
             started={group.name: group.started for group in (*groups, *self._adopted.values())},
-            place=-1 - self.rank if any(group.is_cut for group in groups) else sum(group.started for group in groups),
+            is_cut=any(group.is_cut for group in groups),
             in_backward=backward_number() != NO_BACKWARD,
             in_next_call=self.begins_call,
             can_reconnect=not self._adopted and all(isinstance(group, GlooGroup) for group in groups),
