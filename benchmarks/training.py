@@ -93,13 +93,11 @@ def least_seconds(workload: str) -> Iterator[float]:
     }
     with FlopCounterMode(display=False, custom_mapping=counts) as counter:
         loss(model, batch).backward()
-    from shardplan.ops.kernel import implementation
+    from shardplan.kernels.matmul.op import matmul
 
-    x, aten = torch.randn(1024, 1024), torch.ops.aten
+    x = torch.randn(1024, 1024)
     dist.barrier()
-    best = min(
-        min(timeit.repeat(partial(mm, x, x), number=1, repeat=9)) for mm in (torch.mm, implementation(aten.mm.default))
-    )
+    best = min(min(timeit.repeat(partial(mm, x, x), number=1, repeat=9)) for mm in (torch.mm, matmul))
     yield counter.get_total_flops() / dist.get_world_size() * best / (2 * 1024**3)
 
 

@@ -3,13 +3,25 @@
 import torch
 
 
-def is_unwatched(x: object) -> bool:
-    """Whether `x` is an ordinary tensor, and no mode, transform or tracer waits to see the ops on it."""
+def nothing_watches() -> bool:
+    """Whether no mode, transform or tracer waits to see ops."""
+    return not (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def is_ordinary(x: object) -> bool:
+    """Whether it is a tensor whose entries lie in memory as its strides say."""
     return (
-        not torch.compiler.is_dynamo_compiling()
-        and type(x) is torch.Tensor
+        type(x) is torch.Tensor
         and x.layout is torch.strided
         and not (x.is_nested or x.is_neg() or x._is_zerotensor() or torch._is_functional_tensor(x))
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
-        and not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
     )
+
+
+def is_unwatched(x: object) -> bool:
+    return nothing_watches() and is_ordinary(x)

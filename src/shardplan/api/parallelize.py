@@ -36,14 +36,17 @@ from shardplan.engine.local_inputs import check_inputs, join_arguments
 from shardplan.engine.model import ParallelModel, Setup
 from shardplan.errors import ShardplanError
 from shardplan.executor.step import Target
+from shardplan.host import residence
 from shardplan.host.devices import checked_device, default_device
 from shardplan.host.memory import return_freed_memory
+from shardplan.host.processor import vector_lanes
 from shardplan.ir.config import Config, config_from
 from shardplan.ir.files import PathLike
 from shardplan.kernels.matmul.op import compile_products
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh, check_mesh
 from shardplan.planner.planning import mesh_shapes, replan_ops
+from shardplan.program.instructions import Fusion
 from shardplan.units import size_text
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -223,6 +226,7 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec) -> Ta
         request.device,
         plan.machine,
         is_limited and on_cpu,
+        Fusion.ROWS if on_cpu and not is_limited and vector_lanes() else None,  # A forecast counts ops one by one.
         replayed=replayed,
         limit=limit,
         keeps_microbatches=bool(request.config.microbatches),
@@ -231,6 +235,7 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec) -> Ta
 
 def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> None:
     if target.returns_memory:
+        residence.is_tight = True
         compile_products()
         return_freed_memory()
     materialize(model, plan, target.job_mesh, request.device, request.weights)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from shardplan.comm.backend import BackendGroup
 from shardplan.comm.group import Wait
 from shardplan.comm.watchdog import Watchdog
 
+_Way = Callable[[Tensor, int, int], Wait]
 _FEW_MEMBERS, _SHORT_BYTES = 8, 1 << 10
 """More members than that pass on what they have of such short rows, in place of each writing to each."""
 
@@ -34,8 +35,11 @@ class GlooGroup(BackendGroup):
         """gloo loses the thread of a connection if a message is dropped half way, as an error would do."""
 
     def exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Wait:
-        peers = [(self.index + step) % self.size for step in range(1, self.size)]
-        return self._post({each: outgoing[each] for each in peers}, {each: incoming[each] for each in peers}, what)
+        return self._post(self._of_peers(outgoing), self._of_peers(incoming), what)
+
+    def _of_peers(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+        peers = ((self.index + step) % self.size for step in range(1, self.size))
+        return {each: tensors[each] for each in peers}
 
     def all_gather(self, whole: Tensor, part: Tensor, what: str) -> Wait:
         """Bruck's algorithm: in each of log n rounds, a member doubles the rows that it has, counted from its own."""
@@ -52,18 +56,19 @@ class GlooGroup(BackendGroup):
     def one_way(self, data: Tensor, sends: bool, what: str) -> Wait:
         """A stage waits for its messages late, and in any order, which only gloo's own allow."""
         message = {1 - self.index: data}
-        return self._post(message if sends else {}, {} if sends else message, what, GlooGroup)
+        ways = partial(GlooGroup.send, self), partial(GlooGroup.receive, self)
+        return self._post(message if sends else {}, {} if sends else message, what, *ways)
 
     def _post(
         self,
         outgoing: Mapping[int, Tensor],
         incoming: Mapping[int, Tensor],
         what: str,
-        way: type[GlooGroup] | None = None,
+        send: _Way | None = None,
+        receive: _Way | None = None,
     ) -> Wait:
         """Both are by member."""
         self._begin()
-        way = way or type(self)
         number, under_way = self.started, self._under_way
         tag = zlib.crc32(what.encode(), number) >> 1
         awaited: list[int] = []  # The watchdog reads this when a message fails or is late.
@@ -72,11 +77,11 @@ class GlooGroup(BackendGroup):
 
         def post() -> None:
             under_way[number] = waits
-            for start, tensors in ((way.receive, incoming), (way.send, outgoing)):
+            for start, tensors in ((receive or self.receive, incoming), (send or self.send, outgoing)):
                 for member, tensor in tensors.items():
                     if tensor.nbytes:
                         awaited[:] = [self.ranks[member]]
-                        waits.append((self.ranks[member], start(self, tensor, member, tag)))
+                        waits.append((self.ranks[member], start(tensor, member, tag)))
 
         def finish() -> None:
             for rank, wait in waits:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from shardplan.host.memory import new_buffer
 
 Wait = Callable[[], object]
+Arrival = Callable[[], AbstractContextManager[Sequence[Tensor]]]
+"""Waits, and gives each member's message for the time of a block."""
 
 
 class Group(ABC):
@@ -29,6 +32,20 @@ class Group(ABC):
     @abstractmethod
     def exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Wait:
         """Start sending `outgoing[i]` to member i, and filling `incoming[i]` from it. Own entries are ignored."""
+
+    def new_message(self, member: int, like: Tensor, count: int) -> Tensor:
+        """Flat memory for what the next collective sends to that member, and to no other."""
+        return new_buffer(like, [count])
+
+    def borrow(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Arrival:
+        """An `exchange` that may leave a message where it lies, flat, and its place in `incoming` untouched."""
+        wait = self.exchange(outgoing, incoming, what)
+
+        def arrival() -> AbstractContextManager[Sequence[Tensor]]:
+            wait()
+            return nullcontext(incoming)
+
+        return arrival
 
     @abstractmethod
     def all_reduce(self, tensor: Tensor, what: str) -> Wait:

@@ -1,51 +1,84 @@
-"""Small messages between the ranks of one Linux machine, over Unix sockets.
+"""Messages between the ranks of one Linux machine: small ones over Unix sockets, and others in shared memory.
 
 gloo passes each message through a thread of its own on both sides, and when every core is busy, those wait their turn:
-a message of a few bytes then takes a millisecond. Here the caller reads and writes the socket itself.
+a message of a few bytes then takes a millisecond. Here the caller reads and writes the socket itself. For a message in
+an `Outbox`, the socket only says where it lies.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import secrets
 import socket
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from shardplan.comm.gloo import GlooGroup
-from shardplan.comm.group import Wait
+from shardplan.comm.group import Arrival, Wait
+from shardplan.comm.outbox import Loan, Outbox
 
-_HEADER = struct.Struct("qq")
+_HEADER = struct.Struct("qqq")
 _CREDENTIALS = struct.Struct("iii")
 _MOST_MEMBERS = 64
 _IN_BUFFER = 8
 """How many messages fit in a socket's buffer. Fewer are ever under way, so two ranks never both block in a send."""
 
 
+_SHARED_BYTES, _LEAST_OUTBOX = 1 << 26, 1 << 22
+"""A rank's outboxes in one group. Only the pages that messages touch take memory."""
+_BY_SOCKET, _BY_GLOO = -1, -2
+
+
 class Connection:
     def __init__(self, endpoint: socket.socket) -> None:
         self._socket, self._reader = endpoint, endpoint.makefile("rb")
         self.largest = endpoint.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // _IN_BUFFER
-        """The most bytes in a message."""
-        self._early: dict[tuple[int, int], bytes] = {}
+        """The most bytes in a message that the socket itself carries."""
+        self._early: dict[tuple[int, int], bytes | int] = {}
+        self.outbox: Outbox
+        self._inbox: Outbox
 
-    def send(self, tensor: Tensor, tag: int, seconds: float) -> None:
+    def share_memory(self, size: int, is_first: bool) -> None:
+        """One end makes it, and passes it to the other. It has no name, and goes with the last of them."""
+        (file,) = [os.memfd_create("shardplan")] if is_first else socket.recv_fds(self._socket, 1, 1)[1]
+        try:
+            if is_first:
+                os.ftruncate(file, 2 * size)
+                socket.send_fds(self._socket, [b"."], [file])
+            memory = mmap.mmap(file, 2 * size)
+        finally:
+            os.close(file)
+        self.outbox, self._inbox = (Outbox(memory, size * each, size) for each in (is_first, not is_first))
+
+    def send(self, tensor: Tensor, tag: int, seconds: float) -> bool:
+        """False if it has only said that the message comes by gloo."""
         self._socket.settimeout(seconds)
-        self._socket.sendall(_HEADER.pack(tag, tensor.nbytes) + ctypes.string_at(_memory(tensor), tensor.nbytes))
+        address, size = _memory(tensor), tensor.nbytes
+        if size <= self.largest:
+            self._socket.sendall(_HEADER.pack(tag, size, _BY_SOCKET) + ctypes.string_at(address, size))
+            return True
+        offset = self.outbox.put(tensor)
+        self._socket.sendall(_HEADER.pack(tag, size, _BY_GLOO if offset is None else offset))
+        return offset is not None
 
-    def receive(self, tensor: Tensor, tag: int, seconds: float) -> None:
+    def receive(self, tensor: Tensor, tag: int, seconds: float) -> Loan | bool:
+        """A loan, or else whether it has filled `tensor`."""
         self._socket.settimeout(seconds)
         while (wanted := (tag, tensor.nbytes)) not in self._early:
-            header = _HEADER.unpack(self._read(_HEADER.size))
-            self._early[header] = self._read(header[1])
-        ctypes.memmove(_memory(tensor), self._early.pop(wanted), tensor.nbytes)
+            its_tag, size, offset = _HEADER.unpack(self._read(_HEADER.size))
+            self._early[its_tag, size] = self._read(size) if offset == _BY_SOCKET else offset
+        if isinstance(message := self._early.pop(wanted), int):
+            return message != _BY_GLOO and Loan(self._inbox, message, tensor)
+        ctypes.memmove(_memory(tensor), message, tensor.nbytes)
+        return True
 
     def _read(self, size: int) -> bytes:
         if len(data := self._reader.read(size)) < size:
@@ -62,7 +95,7 @@ class Connection:
 
 
 class SameMachineGroup(GlooGroup):
-    """Messages that are too large for a socket still go through gloo."""
+    """Messages that are too large for an outbox still go through gloo."""
 
     def __init__(self, gloo: GlooGroup, connections: Mapping[int, Connection]) -> None:
         super().__init__(gloo.ranks, gloo.ranks[gloo.index], gloo.handle, gloo.watchdog)
@@ -81,16 +114,54 @@ class SameMachineGroup(GlooGroup):
         for connection in self._connections.values():
             connection.cut()
 
-    def send(self, tensor: Tensor, member: int, tag: int) -> Wait:
-        if not self._connections or tensor.nbytes > self._connections[member].largest:
-            return super().send(tensor, member, tag)
-        self._connections[member].send(tensor, tag, self.watchdog.limit.total_seconds())
-        return lambda: None
+    def _takes(self, member: int, nbytes: int) -> bool:
+        return bool(self._connections) and nbytes < self._connections[member].outbox.size // 2
 
-    def receive(self, tensor: Tensor, member: int, tag: int) -> Wait:
-        if not self._connections or tensor.nbytes > self._connections[member].largest:
+    def new_message(self, member: int, like: Tensor, count: int) -> Tensor:
+        if (
+            self._takes(member, size := count * like.itemsize)
+            and size > (connection := self._connections[member]).largest
+        ):
+            if (offset := connection.outbox.gap(size)) is not None:
+                return connection.outbox.at(offset, count, like.dtype)
+        return super().new_message(member, like, count)
+
+    def borrow(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], what: str) -> Arrival:
+        loans: dict[int, Loan] = {}
+        wait = self._post(
+            self._of_peers(outgoing), self._of_peers(incoming), what, receive=partial(self.receive, loans=loans)
+        )
+
+        @contextlib.contextmanager
+        def arrival() -> Iterator[Sequence[Tensor]]:
+            wait()
+            yield [loans[member].entries if member in loans else x for member, x in enumerate(incoming)]
+            loans.clear()
+
+        return arrival
+
+    def send(self, tensor: Tensor, member: int, tag: int) -> Wait:
+        seconds = self.watchdog.limit.total_seconds()
+        if self._takes(member, tensor.nbytes) and self._connections[member].send(tensor, tag, seconds):
+            return lambda: None
+        return super().send(tensor, member, tag)
+
+    def receive(self, tensor: Tensor, member: int, tag: int, loans: dict[int, Loan] | None = None) -> Wait:
+        if not self._takes(member, tensor.nbytes):
             return super().receive(tensor, member, tag)
-        return partial(self._connections[member].receive, tensor, tag, self.watchdog.limit.total_seconds())
+        return partial(self._arrive, self._connections[member], tensor, member, tag, loans)
+
+    def _arrive(
+        self, connection: Connection, tensor: Tensor, member: int, tag: int, loans: dict[int, Loan] | None
+    ) -> None:
+        message = connection.receive(tensor, tag, self.watchdog.limit.total_seconds())
+        if not isinstance(message, Loan):
+            if not message:
+                super().receive(tensor, member, tag)()
+        elif loans is None:
+            ctypes.memmove(_memory(tensor), message.entries.data_ptr(), tensor.nbytes)
+        else:
+            loans[member] = message
 
 
 def with_sockets(gloo: GlooGroup) -> GlooGroup:
@@ -103,6 +174,7 @@ def _connect(gloo: GlooGroup) -> dict[int, Connection]:
     index, size, all_gather = gloo.index, gloo.size, partial(gloo.numbers, what="its first collective")
     if not 1 < size <= _MOST_MEMBERS:
         return {}
+    room = max(_SHARED_BYTES >> (size - 2).bit_length(), _LEAST_OUTBOX)
     with contextlib.ExitStack() as stack:
         name, connections = 0, {}
         with contextlib.suppress(OSError):
@@ -120,13 +192,15 @@ def _connect(gloo: GlooGroup) -> dict[int, Connection]:
             for member in range(index):
                 connection = Connection(endpoint := socket.socket(socket.AF_UNIX))
                 endpoint.connect(_address(names[member]))
+                connection.share_memory(room, is_first=True)
                 connections[member] = connection
         all_gather([0])  # After this, every connection is waiting to be accepted.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):  # The other end may have failed to make the memory.
             while True:
                 connection = Connection(endpoint := listener.accept()[0])
                 peer = endpoint.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                 if (pid := _CREDENTIALS.unpack(peer)[0]) in pids:  # Any process could connect; only members count.
+                    connection.share_memory(room, is_first=False)
                     connections[pids.index(pid)] = connection
     return connections if all(ok for (ok,) in all_gather([len(connections) == size - 1])) else {}
 

@@ -32,6 +32,7 @@ from shardplan.ir.graph import Graph, GraphSharding
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import Layout, S
 from shardplan.layout.strides import dense_strides, memory_order
+from shardplan.program.instructions import Fusion
 from shardplan.program.phases import split_phases
 from shardplan.program.resizing import CantResize, Resizing, resized_signatures
 
@@ -125,7 +126,8 @@ class Steps:
         family = segment.family
         _log.info("lowering a new segment of %d torch calls", len(segment.tape.entries))
         with working(self.job_mesh.job, segment.tape):
-            target = self.target._replace(fused=compiled, replayed=compiled and self.target.replayed)
+            fusion = Fusion.INDUCTOR if compiled else self.target.fusion
+            target = self.target._replace(fusion=fusion, replayed=compiled and self.target.replayed)
             template = Template(segment.tape, segment.digest, family.usual, self.plan, target, self.fitted_to)
             family.templates = [template, *family.templates[: MOST_TEMPLATES - 1]]
             segment.steps[family.usual] = step = Step(self, segment, template)

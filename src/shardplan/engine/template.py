@@ -23,7 +23,7 @@ from shardplan.ir.plan import WEIGHTS, PlanSpec
 from shardplan.layout.sbp import B, Layout, On
 from shardplan.planner.application import apply_plan, by_rows
 from shardplan.planner.memory import resting_bytes
-from shardplan.program.instructions import KEYS, Convert, Program, Sliced, needed_for
+from shardplan.program.instructions import KEYS, Convert, Fusion, Program, Sliced, needed_for
 from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.phases import Phases, backward_program
 from shardplan.program.regions import MICROBATCH
@@ -53,7 +53,7 @@ class Template:
     ) -> None:
         self.tape, self.which, self._plan, self._accumulates = tape, which, plan, habits.accumulates
         self._target = target
-        self.digest = hash((digest, *sorted(which.starts), -1, *sorted(which.stops), target.fused))
+        self.digest = hash((digest, *sorted(which.starts), -1, *sorted(which.stops), target.fusion is Fusion.INDUCTOR))
         self.stitched = stitch.stitch(self.tape, which)
         graph, sources = self.stitched.graph, self.stitched.sources
         layouts = {value: source.layout for value, source in zip(sources, self.tape.sources, strict=True)}

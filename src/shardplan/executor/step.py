@@ -24,7 +24,7 @@ from shardplan.layout.rule import TensorSpec, shard_bytes
 from shardplan.layout.sbp import Layout, On, unplaced
 from shardplan.layout.shards import Shape, local_shape
 from shardplan.layout.strides import memory_order
-from shardplan.program.instructions import KEYS, Action, Convert, Program, Register
+from shardplan.program.instructions import KEYS, Action, Convert, Fusion, Program, Register
 from shardplan.program.lowering import LoweredStep
 from shardplan.program.passes import finalize
 from shardplan.program.phases import Phases, copied_for, recomputed_from
@@ -93,7 +93,7 @@ class Target(NamedTuple):
     machine: MachineSpec
     returns_memory: bool = False
     """As for `Loop`."""
-    fused: bool = False
+    fusion: Fusion | None = None
     replayed: bool = False
     """Whether a program may run as a CUDA graph."""
     limit: int | None = None
@@ -115,7 +115,7 @@ def _binder(runs: Program | Pipeline, target: Target) -> Callable[[Kernels, Call
 class _Phase:
     def __init__(self, step: LoweredStep, program: Program, target: Target, pipeline: Pipeline | None) -> None:
         self._graph, self._job_mesh, self._step, self._target = step.graph, target.job_mesh, step, target
-        self.program = program if pipeline else finalize(program, step.mesh, target.device.type, target.fused)
+        self.program = program if pipeline else finalize(program, step.mesh, target.device.type, target.fusion)
         self.runs = pipeline or self.program
         self.actions, self._bind = self.runs.actions, _binder(self.runs, target)
         self._constants = {step.inputs[value]: x for value, x in step.graph.constants.items()}
@@ -171,7 +171,7 @@ class Forward(_Phase):
     ) -> None:
         """`sources` are the values of the tensors that it is given. An output without an order is not handed over."""
         pipeline, self.stages_of_saved = (
-            forward_pipeline(step, phases, target.device.type, target.fused) if step.staging else (None, {})
+            forward_pipeline(step, phases, target.device.type, target.fusion) if step.staging else (None, {})
         )
         super().__init__(step, phases.forward, target, pipeline)
         graph, sharding = step.graph, step.sharding
@@ -276,7 +276,7 @@ class Backward(_Phase):
             step,
             program,
             target,
-            backward_pipeline(step, program, saved, target.device.type, target.fused) if step.staging else None,
+            backward_pipeline(step, program, saved, target.device.type, target.fusion) if step.staging else None,
         )
         self._fixed.update(forward.saved)
         for at, register in step.tangents.items():

@@ -17,10 +17,15 @@ from shardplan.errors import ShardplanWarning
 
 def interpret(steps: Sequence[Any], gives: Sequence[int], *tensors: Tensor) -> Any:
     """Run the steps of a `Fused`, with kernels in place of their actions."""
-    held = list(tensors)
-    for kernel, reads, count in steps:
+    held: list[Any] = list(tensors)
+    last_use = {number: step for step in steps for number in step[1] if number not in gives}
+    for step in steps:
+        kernel, reads, count = step
         results = kernel(*[held[number] for number in reads])
         held += [results] if count == 1 else results
+        for number in reads:
+            if last_use.get(number) is step:
+                held[number] = None
     return held[gives[0]] if len(gives) == 1 else [held[number] for number in gives]
 
 

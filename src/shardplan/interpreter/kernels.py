@@ -19,6 +19,7 @@ from shardplan.comm.transfer import Finish, Transfer
 from shardplan.interpreter.compiled import Compiled, interpret
 from shardplan.interpreter.loop import Kernel
 from shardplan.interpreter.messages import message_kernel
+from shardplan.interpreter.rows import RowKernels, Step
 from shardplan.interpreter.slices import Turns, collect
 from shardplan.ir.graph import Call
 from shardplan.kernels.dropout.op import drawing
@@ -36,6 +37,7 @@ from shardplan.program.instructions import (
     Convert,
     Free,
     Fused,
+    Fusion,
     InPlace,
     Prepare,
     Send,
@@ -102,8 +104,10 @@ class Kernels:
                 else:
                     overwrite = partial(plain, donate=True)
                 return partial(_if_dense, overwrite, plain) if through_view else overwrite
-            case Fused(steps, gives):
+            case Fused(steps, gives, fusion):
                 function = partial(interpret, [(self(each), *rest) for each, *rest in steps], gives)
+                if fusion is Fusion.ROWS:
+                    return RowKernels([Step(x, self.shard(x), self(x), *rest) for x, *rest in steps], gives, function)  # type: ignore[arg-type]
                 if self._earlier is not None:
                     return function
                 key = action, *(self.shard(each).geometry for each, _, _ in steps if isinstance(each, Compute))

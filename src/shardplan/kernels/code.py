@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-VECTOR_BYTES = 32
+VECTOR_BYTES, _CACHE_LINE = 32, 64
 I32, I64 = ir.IntType(32), ir.IntType(64)
 _POINTER = ir.PointerType()
 _FLOATS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
+REAL = _FLOATS[torch.float32]
 
 
 def type_of(dtype: torch.dtype) -> Any:
@@ -56,6 +57,7 @@ class Value:
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __floordiv__, __mod__, __lshift__ = _operator("udiv"), _operator("urem"), _operator("shl")
+    __truediv__, __rshift__ = _operator("", "fdiv"), _operator("lshr")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lt__, __gt__, equals = (_operator("icmp_signed", "fcmp_ordered", sign) for sign in ("<", ">", "=="))
     differs = _operator("icmp_signed", "fcmp_unordered", "!=")
@@ -63,7 +65,7 @@ class Value:
     """Whether it is at least 0 and less than the other."""
 
     def __neg__(self) -> Value:
-        return self.like(0) - self
+        return self.like(-0.0 if self.is_float else 0) - self
 
     def __getitem__(self, lane: Value) -> Value:
         return Value(self.code, self.code.builder.extract_element(self.ir, lane.ir))
@@ -88,7 +90,11 @@ class Value:
 
     def plus_product(self, a: Value, b: Value) -> Value:
         """In one instruction, where the processor has it."""
-        return Value(self.code, self.code.call(f"fmuladd.{_name(own := self.ir)}", own.type, *a.paired(b), own))
+        x, y = a.paired(b)
+        return Value(self.code, self.code.call(f"fmuladd.{_name(x)}", x.type, x, y, self.repeated(x.type.count).ir))
+
+    def sqrt(self) -> Value:
+        return Value(self.code, self.code.call(f"sqrt.{_name(own := self.ir)}", own.type, own))
 
     def spread(self, join: Callable[[Value, Value], Value]) -> Value:
         """All lanes joined into one result, which every lane gets."""
@@ -109,6 +115,10 @@ class Value:
 
     def bits(self) -> Value:
         return self._converted("bitcast", ir.IntType(8 * _size(self.scalar)))
+
+    def as_float(self) -> Value:
+        """The float32 that has these bits."""
+        return self._converted("bitcast", REAL)
 
     def mask(self, width: int = 64) -> Value:
         """A vector of truths as an integer, with a bit for each lane."""
@@ -148,6 +158,20 @@ def maximum(a: Value, b: Any) -> Value:
     return where(a > b, a, b)
 
 
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of so many."""
+    return count.code.vector(list(range(lanes)), I32) < minimum(maximum(count, 0), lanes).to(I32)
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    """By perfect shuffles."""
+    lanes, half = len(square), len(square) // 2
+    zipped = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        square = [square[i].shuffled(order, square[i + half]) for i in range(half) for order in zipped]
+    return square
+
+
 class Array:
     """A pointer. `array[i]` is an entry, and `array[i, lanes]` a vector of the entries from i on."""
 
@@ -173,6 +197,15 @@ class Array:
     def prefetch(self, offset: Value | int) -> None:
         """Start fetching the cache line of an entry, which need not exist."""
         self._code.call("prefetch.p0", ir.VoidType(), (self + offset)._address, I32(0), I32(3), I32(1))
+
+    def load(self, lanes: int, mask: Value | None) -> Value:
+        return self[0, lanes] if mask is None else self.load_where(mask)
+
+    def store(self, value: Value, mask: Value | None) -> None:
+        if mask is None:
+            self[0] = value
+        else:
+            self.store_where(mask, value)
 
     def load_where(self, mask: Value) -> Value:
         """A vector of the first entries. Those that `mask` leaves out need not exist, and read as 0."""
@@ -234,7 +267,7 @@ class Code:
         builder = ir.IRBuilder()
         builder.position_at_start(self._stack)
         slot = builder.alloca(kind, count)
-        slot.type, slot.align = _POINTER, VECTOR_BYTES
+        slot.type, slot.align = _POINTER, _CACHE_LINE
         return slot
 
     def scratch(self, scalar: Any, count: int) -> Array:
@@ -264,9 +297,8 @@ class Code:
             yield Value(self, counter.ir)
             counter.set(counter + step)
 
-    def when(self, condition: Value) -> contextlib.AbstractContextManager[Any]:
-        """A branch that is seldom taken."""
-        return self.builder.if_then(condition.ir, likely=False)
+    def when(self, condition: Value, likely: bool = False) -> contextlib.AbstractContextManager[Any]:
+        return self.builder.if_then(condition.ir, likely=likely)
 
     def tasks(self) -> Iterator[Value]:
         """The outermost loop, over the tasks that this thread takes."""

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 from shardplan._torch.threads import parallel_region
+from shardplan.host import residence
+from shardplan.host.memory import return_library_pages
 from shardplan.kernels.code import Code
 
 TASK_BYTES = 1 << 17
@@ -57,6 +59,8 @@ def optimised(code: Code, machine: Any) -> Any:
 def _host() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    if torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.cpu.get_capabilities().get("avx512_f"):
+        return llvm.Target.from_default_triple().create_target_machine("x86-64-v3", jit=True)  # As torch was told to.
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # Some systems tell only the processor's name.
@@ -78,6 +82,8 @@ class Kernel:
                 engine = llvm.create_mcjit_compiler(optimised(code, machine := _host()), machine)
                 engine.finalize_object()
                 self._compiled[constants] = engine.get_function_address("kernel"), engine
+                if residence.is_tight:
+                    return_library_pages("llvm")
         return self._compiled[constants]
 
     def prepare(self, constants: tuple[Any, ...], threads: int, tasks: int, *numbers: float) -> Launch:

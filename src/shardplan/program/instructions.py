@@ -6,6 +6,7 @@ rank makes one kernel for each distinct action, and other actions make it a prog
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -138,6 +139,13 @@ class InPlace:
         return f"{self.action} in place"
 
 
+class Fusion(enum.Enum):
+    """What compiles runs of memory-bound ops."""
+
+    ROWS = "our row kernels, on CPU"
+    INDUCTOR = "Inductor"
+
+
 @dataclass(frozen=True, slots=True)
 class Fused:
     """Run several actions as one compiled function. Its inputs are numbered from 0, and then each result in turn."""
@@ -145,6 +153,7 @@ class Fused:
     steps: tuple[tuple[Action, tuple[int, ...], int], ...]
     """Each action, what it reads, and how many results it has."""
     gives: tuple[int, ...]
+    fusion: Fusion
 
     def __str__(self) -> str:
         return "fused[" + ", ".join(str(action) for action, _, _ in self.steps) + "]"

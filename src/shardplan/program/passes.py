@@ -6,23 +6,23 @@ from dataclasses import replace
 
 from shardplan.layout.mesh import Mesh
 from shardplan.program.fusion import fuse
-from shardplan.program.instructions import Instruction, Program, Sliced
+from shardplan.program.instructions import Fusion, Instruction, Program, Sliced
 from shardplan.program.liveness import with_donation, with_frees
 from shardplan.program.schedule import schedule
 
 
-def finalize(program: Program, mesh: Mesh, device_type: str, fused: bool = False) -> Program:
+def finalize(program: Program, mesh: Mesh, device_type: str, fusion: Fusion | None = None) -> Program:
     if any(isinstance(each, Sliced) for each in program.actions):
-        instructions = (_with_final_body(each, mesh, device_type, fused) for each in program.instructions)
+        instructions = (_with_final_body(each, mesh, device_type, fusion) for each in program.instructions)
         program = Program(tuple(instructions), program.outputs)
     program = schedule(program, mesh, device_type)
-    if fused:
-        program = fuse(program, mesh, device_type)
+    if fusion:
+        program = fuse(program, mesh, device_type, fusion)
     return with_frees(with_donation(program))
 
 
-def _with_final_body(instruction: Instruction, mesh: Mesh, device_type: str, fused: bool) -> Instruction:
+def _with_final_body(instruction: Instruction, mesh: Mesh, device_type: str, fusion: Fusion | None) -> Instruction:
     if not isinstance(action := instruction.action, Sliced):
         return instruction
-    body = finalize(action.body, mesh.with_axis(action.count), device_type, fused)
+    body = finalize(action.body, mesh.with_axis(action.count), device_type, fusion)
     return replace(instruction, action=replace(action, body=body))

@@ -23,6 +23,7 @@ from shardplan.program.instructions import (
     Collect,
     Compute,
     Convert,
+    Fusion,
     Instruction,
     Prepare,
     Program,
@@ -108,22 +109,22 @@ class Pipeline:
 
 
 def forward_pipeline(
-    step: LoweredStep, phases: Phases, device_type: str, fused: bool = False
+    step: LoweredStep, phases: Phases, device_type: str, fusion: Fusion | None = None
 ) -> tuple[Pipeline, dict[Register, int]]:
     """With the stages of what it leaves for later programs."""
     program, count = phases.forward, len(step.outputs) - len(phases.deferred)
     wanted = [*output_stages(step, [at for at in range(len(step.outputs)) if at not in phases.deferred])]
-    pipeline = pipeline_of(program, step, {}, wanted + [None] * (len(program.outputs) - count), device_type, fused)
+    pipeline = pipeline_of(program, step, {}, wanted + [None] * (len(program.outputs) - count), device_type, fusion)
     left = zip(program.outputs[count:], pipeline.stages_of_outputs[count:], strict=True)
     return pipeline, {register: stage for register, stage in left if stage != EVERYWHERE}
 
 
 def backward_pipeline(
-    step: LoweredStep, program: Program, saved: Mapping[Register, int], device_type: str, fused: bool = False
+    step: LoweredStep, program: Program, saved: Mapping[Register, int], device_type: str, fusion: Fusion | None = None
 ) -> Pipeline:
     assert step.staging is not None
     wanted = [step.staging.homes.get(value, EVERYWHERE) for value in step.gradients]
-    return pipeline_of(program, step, saved, wanted, device_type, fused)
+    return pipeline_of(program, step, saved, wanted, device_type, fusion)
 
 
 def output_stages(step: LoweredStep, positions: Sequence[int]) -> list[int | None]:
@@ -138,7 +139,7 @@ def pipeline_of(
     saved: Mapping[Register, int],
     wanted: Sequence[int | None],
     device_type: str,
-    fused: bool = False,
+    fusion: Fusion | None = None,
 ) -> Pipeline:
     """`saved` has the stages of what a forward has left, and `wanted` those of the outputs; None for their makers'."""
     assert step.staging is not None
@@ -157,7 +158,7 @@ def pipeline_of(
             builder.bring(register, each, None)
         placed.append(stage)
     drafts = [each for draft in builder.drafts for each in (_split(draft) if defers_weights else [draft])]
-    _finish(drafts, outputs, step.mesh, device_type, fused)
+    _finish(drafts, outputs, step.mesh, device_type, fusion)
     pieces, of_turns = tuple(draft.piece for draft in drafts), frozenset(builder.of_turns)
     return Pipeline(len(stages), pieces, _needs(pieces), program.inputs, outputs, of_turns, tuple(placed))
 
@@ -284,7 +285,9 @@ def _split(draft: _Draft) -> list[_Draft]:
     return [_Draft(piece, list(first)), _Draft(late, rest)]
 
 
-def _finish(drafts: Sequence[_Draft], outputs: Sequence[Register], mesh: Mesh, device_type: str, fused: bool) -> None:
+def _finish(
+    drafts: Sequence[_Draft], outputs: Sequence[Register], mesh: Mesh, device_type: str, fusion: Fusion | None
+) -> None:
     """A piece gives what is read outside it."""
     read: dict[int, set[Register]] = {draft.piece.stage: set(outputs) for draft in drafts}
     for draft in drafts:
@@ -293,7 +296,7 @@ def _finish(drafts: Sequence[_Draft], outputs: Sequence[Register], mesh: Mesh, d
     for piece, instructions in ((draft.piece, tuple(draft.instructions)) for draft in drafts):
         made = ((each, register) for each in instructions for register in each.outputs)
         gives = tuple(x for each, x in made if x in read[piece.stage] or isinstance(each.action, Collect))
-        piece.program = finalize(Program(instructions, gives), piece.mesh(mesh), device_type, fused)
+        piece.program = finalize(Program(instructions, gives), piece.mesh(mesh), device_type, fusion)
 
 
 def _needs(pieces: Sequence[Piece]) -> dict[Piece, list[Piece]]:

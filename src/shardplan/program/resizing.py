@@ -158,8 +158,8 @@ class Resizing:
                 new = {action: self._turns[count].action(action) for action in body.actions}
                 instructions = (Instruction(new[x.action], x.inputs, x.outputs, x.origin) for x in body.instructions)
                 return dataclasses.replace(old, body=Program(tuple(instructions), body.outputs))
-            case Fused(steps, gives):
-                return Fused(tuple((self.action(action), *rest) for action, *rest in steps), gives)  # type: ignore[misc]
+            case Fused(steps, gives, fusion):
+                return Fused(tuple((self.action(action), *rest) for action, *rest in steps), gives, fusion)  # type: ignore[misc]
         return old
 
     def _key(self, spec: TensorSpec, layout: Layout) -> tuple[TensorSpec, Layout]:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from shardplan.kernels.code import I32, Array, Code, Value, Variable, maximum, minimum, type_of, where
-from shardplan.kernels.jit import Kernel
+from shardplan.kernels.code import REAL, Array, Code, Value, Variable, first_lanes, minimum, transposed, where
+from shardplan.kernels.jit import Kernel, Launch
+from shardplan.layout.shards import Shape
 
 _LANES = 16
 _TILE_ROWS, _PANEL = 6, 4 * _LANES
@@ -24,16 +26,13 @@ _ROWS, _DEPTH, _COLUMNS = 48, 256, 512
 _PITCH = _DEPTH + _LANES
 _BUFFER = _DEPTH * _COLUMNS + _ROWS * _PITCH + _LANES
 _TASK_WORK = 1 << 21
-_REAL = type_of(torch.float32)
 _kept = threading.local()
 
 Place = Callable[[Value, Value], Array]
 """Where the entry of a row and a column is packed."""
 
 
-def _first(count: Value) -> Value:
-    """A mask of so many lanes."""
-    return count.code.vector(list(range(_LANES)), I32) < minimum(maximum(count, 0), _LANES).to(I32)
+_first = partial(first_lanes, lanes=_LANES)
 
 
 def _pack(source: Array, stride: Value, size: tuple[Value, Value], padded: tuple[Value, Value], place: Place) -> None:
@@ -46,9 +45,8 @@ def _pack(source: Array, stride: Value, size: tuple[Value, Value], padded: tuple
 
 
 def _pack_turned(source: Array, stride: Value, size: tuple[Value, Value], width: Value, place: Place) -> None:
-    """For a source whose columns are contiguous. Squares are transposed in registers, by perfect shuffles."""
-    code, half = stride.code, _LANES // 2
-    zipped = [[start + lane // 2 + lane % 2 * _LANES for lane in range(_LANES)] for start in (0, half)]
+    """For a source whose columns are contiguous. Squares are transposed in registers."""
+    code = stride.code
     for column in code.range(0, width, _LANES):
         for row in code.range(0, size[0], _LANES):
             square, mask = [], _first(size[0] - row)
@@ -56,15 +54,13 @@ def _pack_turned(source: Array, stride: Value, size: tuple[Value, Value], width:
                 start = source + minimum(column + offset, size[1] - 1) * stride + row
                 start.prefetch(stride * _LANES)
                 square.append(start.load_where(mask))
-            for _ in range(_LANES.bit_length() - 1):
-                square = [square[i].shuffled(order, square[i + half]) for i in range(half) for order in zipped]
-            for offset, vector in enumerate(square):
+            for offset, vector in enumerate(transposed(square)):
                 place(row + offset, column)[0] = vector
 
 
 def _tile(a: Place, panel: Array, depth: Value, height: int) -> dict[tuple[int, int], Variable]:
     code, columns = depth.code, range(0, _PANEL, _LANES)
-    zero = code.constant(0.0, _REAL).repeated(_LANES)
+    zero = code.constant(0.0, REAL).repeated(_LANES)
     sums = {at: Variable(zero) for at in itertools.product(range(height), columns)}
     for k in code.range(0, depth):
         vectors = {column: panel[k * _PANEL + column, _LANES] for column in columns}
@@ -80,7 +76,7 @@ def _padded(size: Value, unit: int) -> Value:
 @Kernel
 def multiply(code: Code, a_turned: bool, b_turned: bool) -> None:
     """`out = addend + a @ b`. A task is some rows and columns of one product of the batch."""
-    *tensors, buffers = code.arrays(*[_REAL] * 5)
+    *tensors, buffers = code.arrays(*[REAL] * 5)
     m, n, k, has_addend, task_rows, task_columns, row_tasks, column_tasks = code.integers(8)
     steps, (out_stride, addend_stride, a_stride, b_stride) = code.integers(4), code.integers(4)
     panels = buffers + code.thread() * _BUFFER
@@ -132,21 +128,26 @@ def multiply(code: Code, a_turned: bool, b_turned: bool) -> None:
 
 def run(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor) -> None:
     """All are matrices, or batches of them, and not empty. `a` and `b` have one stride of 1, the others their last."""
-    *batch, m, n = out.shape
-    k, items = a.shape[-1], batch[0] if batch else 1
-    threads = max(1, min(torch.get_num_threads(), items * m * n * k // _TASK_WORK))
+    threads, source = torch.get_num_threads(), out if addend is None else addend
+    strides = out.stride(), source.stride(), a.stride(), b.stride()
+    if getattr(_kept, "threads", 0) < threads:
+        _kept.buffers, _kept.threads = out.new_empty(threads * _BUFFER), threads
+    _launch(out.shape, a.shape[-1], strides, addend is not None, threads)(out, source, a, b, _kept.buffers)
+
+
+@lru_cache(maxsize=1 << 10)
+def _launch(shape: Shape, k: int, strides: tuple[Shape, ...], has_addend: bool, threads: int) -> Launch:
+    *batch, m, n = shape
+    items = batch[0] if batch else 1
+    threads = max(1, min(threads, items * m * n * k // _TASK_WORK))
     column_tasks = max(-(-n // _COLUMNS), min(-(-threads // items), -(-n // _PANEL)))
     column_tasks += -column_tasks % threads * (items == 1)
     columns = -(-n // (column_tasks * _PANEL)) * _PANEL
     column_tasks = -(-n // columns)
     rows = -(-m // (-(-threads // (items * column_tasks)) * _TILE_ROWS)) * _TILE_ROWS
     row_tasks = -(-m // rows)
-    tensors = out, out if addend is None else addend, a, b
-    strides = [each.stride() for each in tensors]
     turned = strides[2][-1] != 1, strides[3][-1] != 1
     steps = [each[0] * len(batch) for each in strides]
     pitches = [each[-2] if each[-1] == 1 else each[-1] for each in strides]
-    numbers = m, n, k, addend is not None, rows, columns, row_tasks, column_tasks, *steps, *pitches
-    if len(getattr(_kept, "buffers", ())) < (size := torch.get_num_threads() * _BUFFER):
-        _kept.buffers = out.new_empty(size)
-    multiply.prepare(turned, threads, items * row_tasks * column_tasks, *numbers)(*tensors, _kept.buffers)
+    numbers = m, n, k, has_addend, rows, columns, row_tasks, column_tasks, *steps, *pitches
+    return multiply.prepare(turned, threads, items * row_tasks * column_tasks, *numbers)

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from shardplan._torch import schema
-from shardplan._torch.bindings import is_unwatched
-from shardplan.host.memory import return_library_pages
+from shardplan._torch.bindings import is_ordinary, nothing_watches
 from shardplan.host.processor import replaces_products
 from shardplan.ops.registry import aten, kernel_overrides
 
@@ -28,33 +27,41 @@ def enabled() -> bool:
 def compile_products() -> None:
     """Ahead of the steps, so that none has LLVM's code in resident memory beside its tensors."""
     if enabled():
-        from shardplan.kernels.matmul.cpu import multiply
-
         for turned in itertools.product((False, True), repeat=2):
-            multiply.compile(turned)
-        return_library_pages("llvm")
+            _cpu().multiply.compile(turned)
 
 
 def _is_plain(x: Tensor) -> bool:
     return (
-        is_unwatched(x) and x.is_cpu and x.dtype is torch.float32 and not (x.requires_grad and torch.is_grad_enabled())
+        x.dtype is torch.float32 and x.is_cpu and is_ordinary(x) and not (x.requires_grad and torch.is_grad_enabled())
     )
 
 
 def supports(a: Tensor, b: Tensor, ndim: int = 2, out: Tensor | None = None) -> bool:
     """Whether `product` is right and faster for these. No timing decides, so replicas and reruns get equal bits."""
-    if not (a.is_cpu and enabled() and a.ndim == ndim == b.ndim) or (out is not None and out.stride(-1) != 1):
+    if not (enabled() and nothing_watches() and _is_plain(a) and _is_plain(b)) or (
+        out is not None and out.stride(-1) != 1
+    ):
         return False
-    (*batch, m, k), (*other, depth, n) = a.shape, b.shape
-    large = m >= LEAST[0] and k >= LEAST[1] and n >= LEAST[2] and a.numel() * n >= LEAST[3]
-    return large and batch == other and k == depth and all(_is_plain(x) and 1 in x.stride()[-2:] for x in (a, b))
+    left, right = a.shape, b.shape
+    if not (len(left) == ndim == len(right) and left[-1] == right[-2] and (ndim == 2 or left[0] == right[0])):
+        return False
+    large = (
+        left[-2] >= LEAST[0] and left[-1] >= LEAST[1] and right[-1] >= LEAST[2] and a.numel() * right[-1] >= LEAST[3]
+    )
+    return large and 1 in a.stride()[-2:] and 1 in b.stride()[-2:]
 
 
 def product(a: Tensor, b: Tensor, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`addend + a @ b`. `addend` and `out` have the result's shape and contiguous rows, and may be one tensor."""
-    out = a.new_empty(*a.shape[:-1], b.shape[-1]) if out is None else out
-    importlib.import_module("shardplan.kernels.matmul.cpu").run(a, b, addend, out)
+    out = a.new_empty((*a.shape[:-1], b.shape[-1])) if out is None else out
+    _cpu().run(a, b, addend, out)
     return out
+
+
+@cache
+def _cpu() -> Any:
+    return importlib.import_module("shardplan.kernels.matmul.cpu")
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:

@@ -1,0 +1,1 @@
+"""Float32 attention on CPU, which skips what a mask hides."""

@@ -1,0 +1,199 @@
+"""Gathering ops into the formula of one kernel, for tensors of given shapes and strides."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardplan.kernels.rows.terms import Formula, Sink, Term
+from shardplan.layout.shards import Shape
+from shardplan.layout.strides import dense_strides
+
+DTYPES = torch.float32, torch.bfloat16
+LEAST_WIDTH = 8
+_TASK_ENTRIES, _LEAST_SUMMED_ROWS, _FEW_ROWS = 1 << 15, 32, 1 << 10
+Frame = tuple[int | None, ...]
+"""For each dim of a tensor but its last, the axis of the rows that it runs along. None is for a size of 1."""
+
+
+class Unfit(Exception):
+    """torch's own kernels must do it."""
+
+
+class Place(NamedTuple):
+    """A tensor in one of the buffers."""
+
+    buffer: int
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    offset: int = 0
+
+
+def may_cut(*widths: int) -> bool:
+    """Slices and joins are compiled for their widths. So few qualify that new lengths can't keep compiling."""
+    return all(0 < width <= 256 and not width % 8 for width in widths)
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Row, Row | float], Row]:
+    def apply(self: Row, other: Row | float) -> Row:
+        a, b = self, other if isinstance(other, Row) else self.group.number(other)
+        return self.group.term(op, max(a.width, b.width), *((b, a) if reflected else (a, b)))
+
+    return apply
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A term, with Python's arithmetic."""
+
+    group: Group
+    index: int
+    width: int
+
+    __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "sub", "mul", "truediv"))
+    __rsub__, __rtruediv__ = _operator("sub", True), _operator("truediv", True)
+
+    def __neg__(self) -> Row:
+        return self.apply("neg")
+
+    def apply(self, op: str) -> Row:
+        return self.group.term(op, self.width, self)
+
+    def reduce(self, op: str) -> Row:
+        return self if self.width == 1 else self.group.term(op, 1, self)
+
+    def repeat(self, width: int) -> Row:
+        return self if width == self.width else self.group.term("repeat", width, self)
+
+
+class Pass(NamedTuple):
+    """A kernel with its arguments."""
+
+    launch: Callable[..., None]
+    arrays: list[int]
+    """By their buffers."""
+    made: list[Place]
+    sums: list[Place]
+    """What becomes of the buffers that have a row for each task."""
+
+    def __call__(self, buffers: dict[int, Tensor]) -> None:
+        for buffer, shape, strides, dtype, _ in self.made:
+            buffers[buffer] = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        for each in self.sums:
+            buffers[each.buffer].zero_()
+        self.launch(*map(buffers.__getitem__, self.arrays))
+        for buffer, shape, _, dtype, _ in self.sums:
+            buffers[buffer] = buffers[buffer].sum(0).to(dtype).view(shape)
+
+
+class Group:
+    """Terms over the same rows."""
+
+    def __init__(self, outer: Shape) -> None:
+        """`outer` is a shape without its last dim."""
+        self._sizes = [size for size in outer if size > 1]
+        axes = iter(range(len(outer)))
+        self.frames: dict[Shape, Frame] = {outer: tuple(next(axes) if size > 1 else None for size in outer)}
+        self._terms: dict[Term, int] = {}
+        self._numbers: list[float] = []
+        self._arrays: dict[tuple[int, torch.dtype, Shape], int] = {}
+        """By the buffer, and the offset with a stride for each axis."""
+        self._sinks: list[tuple[Sink, Place]] = []
+
+    def term(self, op: str, width: int, *operands: Row, detail: Any = None) -> Row:
+        term = Term(op, width, tuple([each.index for each in operands]), detail)
+        return Row(self, self._terms.setdefault(term, len(self._terms)), width)
+
+    def number(self, number: float) -> Row:
+        self._numbers.append(float(number))
+        return self.term("number", 1, detail=len(self._numbers) - 1)
+
+    def read(self, place: Place, frame: Frame) -> Row:
+        """It is broadcast to the frame."""
+        width, step = (place.shape[-1], place.strides[-1]) if place.shape else (1, 0)
+        if width > 1 and step > 1:
+            raise Unfit
+        array = self._array(place, frame)
+        if width > 1 and step:
+            return self.term("row", width, detail=array)
+        return self.term("entry", 1, detail=array).repeat(width)
+
+    def _array(self, place: Place, frame: Frame) -> int:
+        strides = [0] * len(self._sizes)
+        for axis, size, stride in zip(frame[::-1], place.shape[-2::-1], place.strides[-2::-1], strict=False):
+            if axis is not None and size > 1:
+                strides[axis] = stride
+        return self._arrays.setdefault((place.buffer, place.dtype, (place.offset, *strides)), len(self._arrays))
+
+    def write(self, row: Row, place: Place, frame: Frame) -> None:
+        if row.width > 1 and place.strides[-1] != 1:
+            raise Unfit
+        self._sinks.append((Sink(row.index, self._array(place, frame), False), place))
+
+    def write_sum(self, row: Row, place: Place) -> None:
+        """Over all rows."""
+        if row.width == 1:
+            raise Unfit
+        self._sinks.append((Sink(row.index, self._array(place._replace(dtype=torch.float32), ()), True), place))
+
+    def finish(self) -> Pass | None:
+        """None if nothing is written."""
+        if not self._sinks:
+            return None
+        terms, rows = list(self._terms), math.prod(self._sizes)
+        widest = max(term.width for term in terms)
+        if widest < LEAST_WIDTH and rows > _FEW_ROWS:
+            raise Unfit
+        widths: list[int] = []
+        if not any(term.op in ("slice", "cat") for term in terms):
+            widths = list(dict.fromkeys(term.width for term in terms if term.width > 1))
+            terms = [Term(op, ~widths.index(width) if width > 1 else 1, *rest) for op, width, *rest in terms]  # type: ignore[arg-type]
+        sums = [place for sink, place in self._sinks if sink.sums_rows]
+        task_rows = max(_TASK_ENTRIES // widest, _LEAST_SUMMED_ROWS if sums else 1)
+        tasks = -(-rows // task_rows)
+        made = [place for sink, place in self._sinks if not sink.sums_rows]
+        made += [Place(x.buffer, (tasks, x.shape[-1]), (x.shape[-1], 1), torch.float32) for x in sums]
+        buffers, dtypes, places = zip(*self._arrays, strict=True)
+        sinks = tuple(sink for sink, _ in self._sinks)
+        formula = Formula(tuple(terms), sinks, dtypes, len(self._sizes), len(widths), len(self._numbers))
+        numbers = *(x for place in places for x in place), rows, task_rows, *self._sizes, *widths, *self._numbers
+        return Pass(
+            _cpu().over_rows.prepare((formula,), torch.get_num_threads(), tasks, *numbers), list(buffers), made, sums
+        )
+
+
+@cache
+def _cpu() -> Any:
+    return importlib.import_module("shardplan.kernels.rows.cpu")
+
+
+def place_of(buffer: int, x: Tensor) -> Place:
+    return Place(buffer, tuple(x.shape), x.stride(), x.dtype)
+
+
+def by_rows(function: Callable[..., Sequence[Row]], *tensors: Tensor, sums: int = 0) -> list[Tensor]:
+    """What `function` makes of the tensors' rows, in float32. They are broadcast to the first, which is not empty.
+
+    Its last `sums` results are summed over the rows.
+    """
+    group = Group(outer := tuple(tensors[0].shape[:-1]))
+    frame, buffers = group.frames[outer], dict(enumerate(tensors))
+    rows = function(*(group.read(place_of(*each), frame) for each in buffers.items()))
+    for number, row in enumerate(rows):
+        if number < len(rows) - sums:
+            shape = *outer, row.width
+            group.write(row, Place(len(tensors) + number, shape, dense_strides(shape), torch.float32), frame)
+        else:
+            group.write_sum(row, Place(len(tensors) + number, (row.width,), (1,), torch.float32))
+    run = group.finish()
+    assert run is not None
+    run(buffers)
+    return [buffers[len(tensors) + number] for number in range(len(rows))]
