@@ -17,6 +17,7 @@ from shardplan.comm.default_job import default_job
 from shardplan.comm.gloo import GlooGroup
 from shardplan.comm.nccl import NativeGroup
 from shardplan.comm.unix_sockets import SameMachineGroup
+from shardplan.host import residence
 from shardplan.layout.routes import route
 from shardplan.layout.shards import refine
 
@@ -107,17 +108,37 @@ def test_to_global_is_differentiable(ranks, shape):
     ranks(Mesh(shape).size).run(differentiate, Mesh(shape))
 
 
-def count_bytes():
-    whole, exchange, counts = torch.ones(128, 128), GlooGroup.exchange, []
+def overlapping(is_tight):
+    """Many at once, of which some find no room in shared memory, and waited for in any order."""
+    group, chance = default_job().everyone(), random.Random(0)
+    with mock.patch.object(residence, "is_tight", is_tight):
+        for _ in range(4):
+            sizes = [chance.choice([1, 7000, 100_000, 3_000_000, 9_000_000]) for _ in range(8)]
+            parts = [torch.arange(size, dtype=torch.int32) + 10 * at + group.index for at, size in enumerate(sizes)]
+            wholes = [part.new_empty(group.size, len(part)) for part in parts]
+            waits = [group.all_gather(whole, part, "a test") for whole, part in zip(wholes, parts, strict=True)]
+            for wait in chance.sample(waits, len(waits)):
+                wait()
+            for whole, part in zip(wholes, parts, strict=True):
+                assert all(torch.equal(row, part - group.index + member) for member, row in enumerate(whole))
 
-    def counting(group, outgoing, incoming, what):
-        counts.append(sum(x.nbytes for member, x in enumerate(outgoing) if member != group.index))
-        return exchange(group, outgoing, incoming, what)
+
+@pytest.mark.parametrize(("size", "is_tight"), [(2, False), (3, False), (3, True)])
+def test_messages_under_way_keep_apart(ranks, size, is_tight):
+    ranks(size).run(overlapping, is_tight)
+
+
+def count_bytes():
+    whole, post, counts = torch.ones(128, 128), GlooGroup._post, []
+
+    def counting(group, outgoing, *args, **kwargs):
+        counts.append(sum(x.nbytes for x in outgoing.values()))
+        return post(group, outgoing, *args, **kwargs)
 
     for source, target in [(S(0), S(1)), (S(0), B), (P, S(0)), (P, B), (B, S(0)), (S(0), P)]:
         x = scatter(whole, (source,), whole_mesh())
         counts.clear()
-        with mock.patch.object(GlooGroup, "exchange", counting):
+        with mock.patch.object(GlooGroup, "_post", counting):
             x.to_global(target)
         assert sum(counts) == sum(step.sent for step in route((128, 128), 4, x.sbp, (target,), x.mesh).steps)
 

@@ -1,4 +1,4 @@
-"""The CPU kernels for products and for causal attention, forced to run on any processor."""
+"""The CPU kernels for products, forced to run on any processor."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +10,16 @@ from support import models
 from support.compare import assert_same_step, pair
 from support.kernels import strided_like, threads
 
-from shardplan.kernels import attention
 from shardplan.kernels.matmul import cpu, op
-from shardplan.ops.attention import CPU, CPU_BACKWARD
 from shardplan.ops.registry import aten, kernel_overrides
 
 
-@pytest.fixture
-def forced(monkeypatch):
+@pytest.fixture(params=[8, 16])
+def forced(monkeypatch, request):
     torch.manual_seed(0)
-    monkeypatch.setattr(op, "enabled", lambda: True)
+    cpu._launch.cache_clear()
+    monkeypatch.setattr(op, "replaces_products", lambda: True)
+    monkeypatch.setattr(op, "vector_lanes", lambda: request.param)
     monkeypatch.setattr(op, "LEAST", (1, 1, 1, 1))
     monkeypatch.setattr(cpu, "_TASK_WORK", 1)
     monkeypatch.setattr(cpu, "run", mock.Mock(wraps=cpu.run))
@@ -44,9 +44,21 @@ def test_products_are_exact_for_any_sizes_and_strides(forced, count):
                 name, operands = "baddbmm" if batch else "addmm", [whole_numbers(*bias), *operands]
             form = op.FORMS[getattr(aten, name).default]
             assert torch.equal(form(*(strided_like(x, chance) for x in operands)), getattr(torch, name)(*operands))
-    turns = {(call.args[0].stride(-1) == 1, call.args[1].stride(-1) == 1) for call in forced.call_args_list}
+    turns = {(call.args[1].stride(-1) == 1, call.args[2].stride(-1) == 1) for call in forced.call_args_list}
     assert len(turns) == 4
     assert forced.call_count > 40
+
+
+@pytest.mark.parametrize("m", [1, 3, 4, 7, 16])
+def test_few_rows_meet_a_weight_where_it_lies(forced, m):
+    for k, n in [(128, 1), (131, 50), (520, 101)]:
+        a, weight, room = whole_numbers(m, k), whole_numbers(n, k + 3)[:, :k], torch.ones(m + 2, n + 5)
+        out, expected = room[1:-1, 2:-3], room.clone()
+        expected[1:-1, 2:-3] += a @ weight.T
+        op.product(a, weight.T, out, out)
+        assert torch.equal(room, expected)
+        assert torch.equal(op.matmul(a, weight.T), a @ weight.T)
+    assert (op.vector_lanes(), min(m, 4), False) in cpu.dot_products._compiled
 
 
 def test_infinities_and_writes_stay_in_their_places(forced):
@@ -82,34 +94,11 @@ def test_other_calls_go_to_torch(forced):
     assert not forced.called
 
 
-@pytest.mark.parametrize("own_products", [False, True])
-@pytest.mark.parametrize(("heads", "shared", "length", "scale"), [(6, 3, 530, None), (1, 1, 641, 3.0)])
-def test_attention_in_bands_gives_torchs_results(forced, monkeypatch, own_products, heads, shared, length, scale):
-    monkeypatch.setattr(op, "enabled", lambda: own_products)
-    monkeypatch.setattr(attention, "enabled", lambda: True)
-    monkeypatch.setattr(attention, "_SCORES", 2 * attention.BAND * length)
-    q, k, v, grad = (torch.randn(2, length, n, 10).transpose(1, 2) for n in (heads, shared, shared, heads))
-    options = {"attn_mask": torch.full((length, length), -torch.inf).triu(1), "scale": scale}
-
-    def both_ways(run, q, k, v, grad, **options):
-        results = run(CPU, q, k, v, **options)
-        return *results, *run(CPU_BACKWARD, grad, q, k, v, *results, 0.0, False, **options)
-
-    with mock.patch.object(attention, "_bands", wraps=attention._bands) as bands:
-        ours = both_ways(attention.attend, q, k, v, grad, **options)
-    theirs = both_ways(lambda op, *args, **kwargs: op(*args, **kwargs), q, k, v, grad, **options)
-    assert bands.called
-    assert forced.called == own_products
-    for got, expected in zip(ours, theirs, strict=True):
-        assert got.stride() == expected.stride()
-        assert (got - expected).norm() < 5e-6 * expected.norm()
-
-
 def training():
     model, batch = models.gpt2()
     with (
         mock.patch.dict(kernel_overrides, op.FORMS),
-        mock.patch.multiple(op, enabled=lambda: True, LEAST=(1, 1, 1, 1)),
+        mock.patch.multiple(op, replaces_products=lambda: True, LEAST=(1, 1, 1, 1)),
         mock.patch.object(cpu, "run", wraps=cpu.run) as run,
     ):
         assert_same_step(*pair(model.float(), batch, strategy="tensor"), batch)

@@ -11,7 +11,7 @@ from torch import nn
 import shardplan as sp
 from shardplan.api.example import Call, rehearse
 from shardplan.planner.application import apply_plan
-from shardplan.program.instructions import Convert, Free, Fused, InPlace, Start, Wait
+from shardplan.program.instructions import Convert, Free, Fused, Fusion, InPlace, Start, Wait
 from shardplan.program.lowering import lower_step
 from shardplan.program.passes import finalize
 from shardplan.program.phases import split_phases
@@ -29,17 +29,17 @@ def phases(request):
     return split_phases(lower_step(graph, apply_plan(plan, graph, layouts), MESH, plan.machine, {}))
 
 
-@pytest.mark.parametrize(("device_type", "fused"), [("cpu", False), ("cpu", True), ("cuda", False)])
-def test_each_register_is_made_before_it_is_read_and_freed_once(phases, device_type, fused):
+@pytest.mark.parametrize(("device_type", "fusion"), [("cpu", None), ("cpu", Fusion.INDUCTOR), ("cuda", None)])
+def test_each_register_is_made_before_it_is_read_and_freed_once(phases, device_type, fusion):
     for lowered in (phases.forward, phases.backward):
-        before, program = repr(lowered), finalize(lowered, MESH, device_type, fused)
+        before, program = repr(lowered), finalize(lowered, MESH, device_type, fusion)
         alive = set(program.inputs)
         for each in program.instructions:
             assert alive >= set(each.inputs) and alive.isdisjoint(each.outputs), each
             alive = alive - set(each.inputs) if isinstance(each.action, Free) else alive | set(each.outputs)
         assert alive == set(program.outputs) == set(lowered.outputs)
         assert repr(lowered) == before
-    assert any(isinstance(each.action, Fused) for each in program.instructions) == fused
+    assert any(isinstance(each.action, Fused) for each in program.instructions) == bool(fusion)
 
 
 def test_each_collective_is_started_and_waited_for_once(phases):

@@ -13,7 +13,7 @@ from torch import nn
 
 import shardplan as sp
 from shardplan._torch import inductor
-from shardplan.kernels import attention
+from shardplan.kernels.attention import op as attention
 
 needs_compiler = pytest.mark.skipif(bool(inductor.missing_compiler(torch.device("cpu"))), reason="needs a C++ compiler")
 
@@ -117,7 +117,7 @@ def attending():
     leaky[1, 0, 7, 290] = True
     for mask in (causal, padded, leaky, causal.mT.contiguous()):
         assert_same_step(model, plain, (x, mask))
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile(record_shapes=True) as profile, mock.patch.object(attention, "vector_lanes", int):
         assert_near(model(x, causal), plain(x, causal))
     assert [each.concrete_inputs[4] for each in profile.events() if "for_cpu" in each.name] == [True, False]
 

@@ -21,9 +21,8 @@ from shardplan.comm.agreement import all_gather_object, broadcast_object, digest
 from shardplan.comm.job import Job, JobMesh
 from shardplan.errors import ShardplanError
 from shardplan.host.memory_limits import memory_limits
-from shardplan.host.processor import replaces_products
+from shardplan.host.processor import replaces_products, vector_lanes
 from shardplan.ir.machine_file import load_machine, save_machine
-from shardplan.kernels.matmul.op import enabled
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.presets import preset
@@ -32,7 +31,7 @@ _OPS_IN_A_COLLECTIVE = 20
 """About as many views and copies pack and unpack one."""
 _RESERVED_ON_CPU = 40 << 20
 """What the solver and the kernels' code and buffers add to a rank's resident memory; see benchmarks/predictions.py."""
-_RESERVED_FOR_PRODUCTS = 20 << 20
+_RESERVED_FOR_KERNELS = 20 << 20
 """What is left of compiling them, where they replace torch's."""
 
 
@@ -107,7 +106,7 @@ def _device_figures(device: torch.device, alone: bool) -> dict[str, Any]:
     if device.type == "cuda":
         h100 = preset("h100")
         return figures | {"hidden_share": h100.hidden_share, "reserved_memory": h100.reserved_memory}
-    return figures | {"reserved_memory": _RESERVED_ON_CPU + _RESERVED_FOR_PRODUCTS * enabled()}
+    return figures | {"reserved_memory": _RESERVED_ON_CPU + _RESERVED_FOR_KERNELS * bool(vector_lanes())}
 
 
 def _link(job_mesh: JobMesh, axis: int, device: torch.device) -> dict[str, tuple[float, float]]:

@@ -20,6 +20,8 @@ from shardplan.kernels.matmul.op import matmul
 from shardplan.layout.routes import route
 from shardplan.layout.sbp import B, P, S
 from shardplan.layout.shards import local_shape
+from shardplan.ops.attention import CPU, CPU_BACKWARD
+from shardplan.ops.kernel import implementation
 
 _WORKSPACE = 64 << 20
 _LAUNCHES = 16
@@ -60,8 +62,8 @@ def _slower_rates(matmul_rate: float) -> dict[str, float]:
     q = ones(1, 2, 512, 64)
 
     def attend() -> None:
-        results = aten._scaled_dot_product_flash_attention_for_cpu(q, q, q, 0.0, True)
-        aten._scaled_dot_product_flash_attention_for_cpu_backward(q, q, q, q, *results, 0.0, True)
+        results = implementation(CPU)(q, q, q, 0.0, True)
+        implementation(CPU_BACKWARD)(q, q, q, q, *results, 0.0, True)
 
     planes = ones(1 << 18).cumsum(0).square().sin().view(8, 32, 32, 32)  # Branches go either way.
 
@@ -135,14 +137,15 @@ def _touch_fresh(size: int) -> None:
 def link_rates(job_mesh: JobMesh, axis: int, device: torch.device) -> dict[str, tuple[float, float]]:
     """The latency and bandwidth of each collective on one axis, from the conversions that plans use.
 
-    All ranks must call this. The smaller size is past that of the messages that take a faster way than most.
+    All ranks must call this.
     """
     mesh = job_mesh.mesh
     n, found = mesh.shape[axis], {}
+    workspace = Workspace(_WORKSPACE) if device.type == "cpu" else None
     for ends in ((S(0), B), (P, S(0)), (P, B), (S(0), S(1))):
         source, target = (tuple(sbp if each == axis else B for each in range(mesh.ndim)) for sbp in ends)
         points = []
-        for entries, repeats in ((n << 15, 9), (1 << (21 if device.type == "cpu" else 25), 3)):
+        for entries, repeats in ((n << 12, 15), (1 << (21 if device.type == "cpu" else 25), 3)):
             shape = (n, max(1, entries // n**2) * n)
             shard = torch.ones(local_shape(shape, source, mesh), dtype=torch.float32, device=device)
             (step,) = route(shape, 4, source, target, mesh).steps
@@ -152,4 +155,6 @@ def link_rates(job_mesh: JobMesh, axis: int, device: torch.device) -> dict[str, 
         (few, short), (many, long) = points
         bandwidth = (many - few) / (long - short) if many > 2 * few and long > 2 * short else many / long
         found[step.kind.value] = max(short - few / bandwidth, short / 4), bandwidth
+    del workspace
+    return_freed_memory()
     return found

@@ -90,9 +90,12 @@ def _grouped_product(self: Tensor, mat2: Tensor, offs: Any = None, bias: Any = N
 
 
 def _concatenated(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-    """From four dims on, the result may have its channels last."""
+    """From four dims on, the result has its channels last if all the parts have."""
     first = tensors[0]
-    if not -first.ndim <= dim < first.ndim < 4:
+    is_plain = first.ndim < 4 or any(
+        x.ndim == first.ndim and x.stride(1) > x.stride(-1) > 0 < x.numel() for x in tensors
+    )
+    if not (is_plain and -first.ndim <= dim < first.ndim):
         return None
     dim %= first.ndim
     if len({(x.ndim, x.shape[:dim], x.shape[dim + 1 :], x.dtype, x.device) for x in tensors}) > 1:

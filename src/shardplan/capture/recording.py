@@ -109,8 +109,7 @@ class Recording(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in self._direct:
             return function(*args, **kwargs) if kwargs else function(*args)
-        idiom = self._idioms.get(function)
-        if idiom is not None:
+        if (idiom := self._idioms.get(function)) is not None:
             return idiom(self, function, args, kwargs or _NO_KEYWORDS)
         return self.record(function, args, kwargs or _NO_KEYWORDS)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,9 @@ Library = dict[Hashable, Traced | CaptureError]
 
 _AS_THEY_ARE = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, range}
 _BY_TEXT = (complex, np.number, np.bool_, type, enum.Enum)
+_META, _VALUE = attrgetter("meta"), attrgetter("value")
+_new = tuple.__new__
+"""Makes a named tuple in a third of the time."""
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 
 
@@ -57,7 +61,7 @@ class Writer:
         self.region: int | None = None
         self.checkpoint_writes = False
         """Whether a call in a region has written to a buffer."""
-        self._count = 0
+        self._count, self._has_written = 0, False
         self._metas: dict[tuple[Any, bool], TensorMeta] = {}
         """Of the global tensors that it has read."""
         self._memories: dict[Hashable, list[RealVariable]] | None = None
@@ -80,10 +84,9 @@ class Writer:
             parts += kwargs
             self._flatten(kwargs.values(), parts, slots)
         operands = list(slots)
-        for variable in operands:
-            if variable.root is not None and variable.version != variable.root.version:
-                self.refresh(variable)
-        key = tuple(parts), tuple([variable.meta for variable in operands])
+        for variable in operands if self._has_written else ():
+            self.refresh(variable)
+        key = tuple(parts), tuple(map(_META, operands))
         found = self._library.get(key)
         if found is None:
 
@@ -99,8 +102,8 @@ class Writer:
     def _flatten(self, items: Iterable[Any], parts: list[Any], slots: dict[Variable, int]) -> None:
         for item in items:
             kind = type(item)
-            if kind is StandIn and item._variable.writer is self:
-                parts.append((slots.setdefault(item._variable, len(slots)),))
+            if kind is StandIn and (variable := item._variable).writer is self:
+                parts.append((slots.setdefault(variable, len(slots)),))
             elif kind in _AS_THEY_ARE:
                 parts.append(item)
             elif kind is float:
@@ -190,8 +193,13 @@ class Writer:
 
     def write(self, traced: Traced, operands: list[Variable]) -> Any:
         """What the call returns. It changes nothing if it raises an `CaptureError`."""
-        if traced.is_simple:
-            return self._new_variable(traced, 0, self._append(traced, operands), operands).stand_in()
+        if traced.is_simple:  # As below, with fewer calls.
+            first = self._count
+            self._count = first + 1
+            self.entries.append(
+                _new(Entry, (traced, tuple(map(_VALUE, operands)), first, self.module, self.region, None))
+            )
+            return self._new_variable(traced, 0, first, operands).stand_in()
         made = self._write_in_place(traced, operands) if traced.writes else []
         if not traced.writes and (traced.results or traced.checks):
             first = self._append(traced, operands)
@@ -216,13 +224,14 @@ class Writer:
         if result.base is not None:
             variable.parent = parent = operands[result.base]
             variable.root = root = parent.root or parent
-            variable.view = View(traced.invocation, traced.metas, result.base, result.item)
+            variable.view = _new(View, (traced.invocation, traced.metas, result.base, result.item))
             variable.version = root.version
         self.variables.append(variable)
         return variable
 
     def _write_in_place(self, traced: Traced, operands: list[Variable]) -> list[Variable]:
         """A write to a view becomes one to its root. Views are made again from that when they are next used."""
+        self._has_written = True
         roots = {slot: operands[slot].root or operands[slot] for slot in traced.writes}
         if len(set(roots.values())) < len(roots):
             raise CaptureError("writes to two views of one tensor")

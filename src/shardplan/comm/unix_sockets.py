@@ -12,9 +12,11 @@ import ctypes
 import mmap
 import os
 import secrets
+import select
 import socket
 import struct
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -35,11 +37,14 @@ _IN_BUFFER = 8
 _SHARED_BYTES, _LEAST_OUTBOX = 1 << 26, 1 << 22
 """A rank's outboxes in one group. Only the pages that messages touch take memory."""
 _BY_SOCKET, _BY_GLOO = -1, -2
+_SPIN = 5e-4
+"""Seconds for which a rank stays awake for a message, as waking takes longer than most are late."""
 
 
 class Connection:
     def __init__(self, endpoint: socket.socket) -> None:
-        self._socket, self._reader = endpoint, endpoint.makefile("rb")
+        self._socket, self._buffer, self._poll = endpoint, bytearray(), select.poll()
+        self._poll.register(endpoint, select.POLLIN)
         self.largest = endpoint.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // _IN_BUFFER
         """The most bytes in a message that the socket itself carries."""
         self._early: dict[tuple[int, int], bytes | int] = {}
@@ -81,8 +86,15 @@ class Connection:
         return True
 
     def _read(self, size: int) -> bytes:
-        if len(data := self._reader.read(size)) < size:
-            raise ConnectionError("the other rank has closed the connection")
+        while len(self._buffer) < size:
+            patience = time.perf_counter() + _SPIN
+            while not self._poll.poll(0) and time.perf_counter() < patience:
+                os.sched_yield()
+            if not (more := self._socket.recv(2 * self.largest)):
+                raise ConnectionError("the other rank has closed the connection")
+            self._buffer += more
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
         return data
 
     def cut(self) -> None:
@@ -90,7 +102,6 @@ class Connection:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
-        self._reader.close()
         self._socket.close()
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from cachetools import LRUCache
@@ -28,6 +29,7 @@ from shardplan.engine.batches import Padding
 from shardplan.engine.calls import SAME_BATCH, agreeing_on_call, autocasting, module_facts
 from shardplan.engine.compiling import can_compile
 from shardplan.engine.current_plan import with_current_parameters
+from shardplan.engine.generation import Generation
 from shardplan.engine.leaves import Arguments, by_key, leaves, with_argument_leaves, with_leaves
 from shardplan.engine.local_inputs import SAME_BUT_FOR_ROWS, LocalInputs
 from shardplan.engine.methods import WeakMethod
@@ -79,6 +81,7 @@ class ParallelModel:
         self._workspace = _workspace(setup)
         self.observers = Observers(self.job, setup.target.device)
         self.steps = Steps(plan, setup.target, self.observers.in_backward, reads_outputs=setup.padding is not None)
+        self.generation = Generation(self.steps)
         self.alignments: Any = LRUCache(16)
         self.calls_to_compile = MOST_COMPILED if setup.compiled else 0
         self.is_in_compiled_code, self._has_tried_compiling = False, setup.compiled
@@ -93,12 +96,19 @@ class ParallelModel:
         self._take_over(list(model.named_modules()))
         vars(model)["forward"] = _Forward(model, self, vars(model).get("forward"))
         vars(model)["_parallel"] = self
-        if self._local is not None and callable(getattr(type(model), "generate", None)):
-            vars(model)["generate"] = WeakMethod(model, partial(self._generate, vars(model).get("generate")))
+        for module in (each for each in model.modules() if callable(getattr(type(each), "generate", None))):
+            method = WeakMethod(module, partial(self._generate, vars(module).get("generate"), module is model))
+            method.__signature__ = inspect.signature(cast(Any, module).generate)
+            vars(module)["generate"] = method
 
-    def _generate(self, own: Callable[..., Any] | None, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        assert self._local is not None
-        return self._local.generate(own or partial(type(model).generate, model), args, kwargs)
+    def _generate(
+        self, own: Callable[..., Any] | None, is_model: bool, module: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        generate = own or partial(type(module).generate, module)
+        with self.generation.running():
+            return (
+                self._local.generate(generate, args, kwargs) if self._local and is_model else generate(*args, **kwargs)
+            )
 
     def _take_over(self, named: Sequence[tuple[str, nn.Module]]) -> None:
         self._modules = [(name, weakref.ref(module)) for name, module in named]
@@ -141,7 +151,8 @@ class ParallelModel:
         self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], remedy: str
     ) -> Any:
         module, device = call.module(), self.setup.target.device
-        why = _reason_not_to_record(args, kwargs)
+        generation = self.generation if self.generation.takes_call_of(call.name) else None
+        why = _reason_not_to_record(args, kwargs, takes_caches=generation is not None)
         state = module_facts(module) if why and torch.is_grad_enabled() else {"model.training": module.training}
         state = {"the model's plan": self._digest, "torch.compile": self.is_in_compiled_code, **state}
         with (
@@ -161,7 +172,7 @@ class ParallelModel:
                 args, kwargs = _split_by_rows(self.plan, self.steps.job_mesh, args, kwargs)
             call.was_recorded = why is None
             if why is None:
-                return self._record(call, function, args, kwargs)
+                return self._record(call, function, args, kwargs, generation)
             self.observers.note_op_by_op(lambda: f"{why}{where_running(sys._getframe())}")
             try:
                 with checking_offsets(args, kwargs):
@@ -174,11 +185,18 @@ class ParallelModel:
             _make_state_plain(module, lambda x, is_buffer: is_buffer and module.training)
             return _with_plain_scalars(returned)
 
-    def _record(self, call: _Call, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _record(
+        self,
+        call: _Call,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        generation: Generation | None,
+    ) -> Any:
         if len(self.library) > MOST_TRACED:
             self.library.clear()
         module, tensors = call.module(), [x for _, x in leaves(by_key(args, kwargs)) if isinstance(x, Tensor)]
-        planned = PlannedCall(self, module, call.name, tensors)
+        planned = PlannedCall(self, module, call.name, tensors, generation)
         returned = planned.run(function, args, kwargs)
         made = {id(x): x for each in planned.made if (x := each()) is not None}
         if made:
@@ -202,10 +220,10 @@ def _in_call() -> Iterator[None]:
         _thread.in_call = outer
 
 
-def _reason_not_to_record(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+def _reason_not_to_record(args: Sequence[Any], kwargs: Mapping[str, Any], takes_caches: bool) -> str | None:
     if watcher := modes.foreign_watcher():
         return f"is called under {watcher}"
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() or takes_caches):
         if any(hasattr(x, "__dict__") and not isinstance(x, Tensor) for _, x in leaves(by_key(args, kwargs))):
             return "is called without gradients on an object, such as a cache, whose sizes never repeat"
     return None

@@ -26,6 +26,7 @@ from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.alignment import Alignment, aligned, summary_of
 from shardplan.engine.calls import module_facts
 from shardplan.engine.fingerprints import fingerprint, set_fingerprint
+from shardplan.engine.generation import Generation
 from shardplan.engine.observers import Observers
 from shardplan.engine.offsets import checking_offsets
 from shardplan.engine.steps import Segment, Step, Steps
@@ -55,14 +56,17 @@ class Engine(Protocol):
 
 
 class PlannedCall(Recording):
-    def __init__(self, engine: Engine, module: nn.Module, name: str, arguments: Sequence[Tensor]) -> None:
+    def __init__(
+        self, engine: Engine, module: nn.Module, name: str, arguments: Sequence[Tensor], generation: Generation | None
+    ) -> None:
+        self._generation, self._steps = generation, engine.steps
         self._engine, self._model, self._arguments = engine, module, set(map(id, arguments))
         super().__init__(engine.library, engine.steps.plan.mesh, engine.ignore_pins)
         self.module, self._job = name, engine.steps.job_mesh.job
         self.made: list[weakref.ref[Tensor]] = []
         """The global tensors that the call has computed."""
         self._has_failed = False
-        self._compiles, self._has_compiled = engine.calls_to_compile > 0, False
+        self._compiles, self._has_compiled = engine.calls_to_compile > 0 and not generation, False
 
     def new_writer(self) -> Writer:
         return Writer(self.library, self.mesh, self._engine.name_of)
@@ -160,9 +164,13 @@ class PlannedCall(Recording):
             set_fingerprint(x, hash((origin, position)))
 
     def _run_planned(self, closing: Closing, outcome: str, why: str | None) -> None:
-        steps, tensors = self._engine.steps, closing.tensors
+        tape, tensors = closing.tape, closing.tensors
+        # Copies of weights get no gradient.
+        generation = None if any(output.differentiable for output in tape.outputs) else self._generation
+        tape = generation.with_layouts(tape) if generation else tape
+        self._steps = steps = generation.steps if generation else self._engine.steps
         steps.note_habits(tensors)
-        segment, positions = steps.segment(closing.tape), None
+        segment, positions = steps.segment(tape), None
         prints = list(map(fingerprint, tensors)) if self._job.size > 1 else []
         step, rows = self._agree(segment, prints, closing.keys, outcome)
         if len({tuple(row[:2]) for row in rows}) > 1:
@@ -185,6 +193,7 @@ class PlannedCall(Recording):
             return held
 
         self._engine.observers.note_segment(len(segment.tape.entries), why)
+        tensors = generation.moved(segment.tape.sources, tensors) if generation else tensors
         run_segment(step, tensors, closing.keys, deliver)
 
     def _agree(
@@ -193,12 +202,12 @@ class PlannedCall(Recording):
         """The step that this rank has, and for each rank, digests of its tape, its tensors and its step."""
         step = None
         if not _is_plain(segment.tape):
-            step = self._engine.steps.known_step(segment, may_resize=not self._compiles)
+            step = self._steps.known_step(segment, may_resize=not self._compiles)
         own = segment.digest, hash((*prints, *keys)), step.digest if step else 0
         facts = {
             "the call": f"a forward of {type(self._model).__name__}",
             "what its forward does next": f"it {outcome}",
-            "what the script does that takes memory": self._engine.steps.fitted_to,
+            "what the script does that takes memory": self._steps.fitted_to,
         }
         return step, require_same(self._job, facts, _SAME_OPS, own, lambda: module_facts(self._model))
 
@@ -213,7 +222,7 @@ class PlannedCall(Recording):
             )
             if alignment is None:
                 break
-            other = self._engine.steps.segment(alignment.tape)
+            other = self._steps.segment(alignment.tape)
             step, rows = self._agree(other, [prints[at] for at in alignment.sources], keys, "orders its calls")
             if len({tuple(row[:2]) for row in rows}) == 1:
                 alignments[digests] = alignment

@@ -7,3 +7,4 @@ from shardplan.kernels import bags, cross_entropy  # noqa: F401  (these register
 from shardplan.kernels.argmax import rule  # noqa: F401
 from shardplan.kernels.attention import op as _attention  # noqa: F401
 from shardplan.kernels.number_count import op  # noqa: F401
+from shardplan.kernels.rows import forms  # noqa: F401

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardplan._torch.schema import Op
 from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.kernel import Shard
-from shardplan.ops.notation import Named, Outputs, call_with, dims, pattern, tensor_argument_names, words
+from shardplan.ops.notation import Named, Outputs, call_with, dims, faster, pattern, tensor_argument_names, words
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import fractions, sample
 
@@ -106,6 +106,19 @@ def _joint_statistics(shard: Shard, x: Tensor, count: int) -> tuple[Tensor, Tens
     return mean, ((variances + (means - mean).square()) * shares).sum(0)
 
 
+def channel_sums(grad: Tensor, x: Tensor, mean: Tensor, inverse_deviation: Tensor) -> Sequence[Tensor]:
+    """Of grad·x̂, and of grad."""
+    arguments = torch.ones_like(mean), None, None, mean, inverse_deviation, True, 0.0, [False, True, True]
+    return aten.native_batch_norm_backward(grad, x, *arguments)[1:]
+
+
+def input_gradient(grad: Tensor, x: Tensor, *factors: Tensor) -> Tensor:
+    """(x − mean)·slope + offset + grad·scale, with those four for each channel."""
+    mean, slope, offset, scale = (each.view(-1, *[1] * (x.ndim - 2)) for each in factors)
+    result = x - mean
+    return torch.addcmul(offset, result, slope, out=result).addcmul_(grad, scale)
+
+
 @rule(
     aten.native_batch_norm_backward.default,
     samples=[
@@ -125,19 +138,13 @@ def batch_norm_backward(
         grad, x, weight, _, _, mean, inverse_deviation = tensors
         wide = torch.promote_types(x.dtype, torch.float32)
         grad, x, mean, inverse_deviation = (each.to(wide) for each in (grad, x, mean, inverse_deviation))
-        sums = [mean, mean]
-        if not shard.empty:
-            sums = op(
-                grad, x, torch.ones_like(mean), None, None, mean, inverse_deviation, True, eps, [False, True, True]
-            )[1:]
+        sums = [mean, mean] if shard.empty else faster(channel_sums)(grad, x, mean, inverse_deviation)
         grad_weight, grad_bias = shard.sum(torch.stack(sums))
         grad_x = None
         if outputs[0]:  # (grad − mean(grad) − x̂·mean(grad·x̂))·weight/σ
             scale = inverse_deviation if weight is None else inverse_deviation * weight
             factors = (mean, -scale * inverse_deviation * grad_weight / count, -scale * grad_bias / count, scale)
-            mean, slope, offset, scale = (each.view(-1, *[1] * (x.ndim - 2)) for each in factors)
-            grad_x = x - mean
-            torch.addcmul(offset, grad_x, slope, out=grad_x).addcmul_(grad, scale)
+            grad_x = faster(input_gradient)(grad, x, *factors)
         results: list[Any] = [grad_x, grad_weight.clone(), grad_bias.clone()]
         return [spec and result.to(spec.dtype) for result, spec in zip(results, outputs, strict=True)]
 

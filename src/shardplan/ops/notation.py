@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from shardplan._torch import schema
@@ -33,6 +33,11 @@ def pattern(inputs: Iterable[Iterable[str]], outputs: Iterable[Iterable[str]]) -
 def tensor_argument_names(op: Op) -> list[str]:
     """The names of the arguments that a pattern has entries for."""
     return [argument.name for argument in schema.arguments(op) if argument.holds_tensors]
+
+
+def faster(part: Callable[..., Any]) -> Callable[..., Any]:
+    """What stands in for a function that a local form calls."""
+    return kernel_overrides.get(part, part)
 
 
 def call_with(op: Op, named: Mapping[str, Any], tensors: Sequence[Any], **changes: Any) -> Any:

@@ -34,7 +34,7 @@ class RuleEntry(NamedTuple):
 entries: dict[Op, RuleEntry] = {}
 by_tag: dict[Any, RuleEntry] = {}
 """Rules for every pure op that carries a tag, unless the op has its own."""
-kernel_overrides: dict[Op, Callable[..., Any]] = {}
+kernel_overrides: dict[Op | Callable[..., Any], Callable[..., Any]] = {}
 """What a rank runs in place of some ops, with the same arguments and results."""
 prepared_operands: dict[Op, tuple[int, Callable[..., Any]]] = {}
 """A position among an op's tensors, and a function from that tensor to a view. A step calls it once a value."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardplan.layout.rule import LocalSizes, Rule, TensorSpec
 from shardplan.ops.kernel import Shard
-from shardplan.ops.notation import Outputs, dims, pattern, replaced, words
+from shardplan.ops.notation import Outputs, dims, faster, pattern, replaced, words
 from shardplan.ops.registry import aten, rule
 from shardplan.ops.samples import sample
 
@@ -44,21 +44,26 @@ def _row_shape(x: Tensor, dim: int) -> list[int]:
     return [1 if at == dim % x.ndim else size for at, size in enumerate(x.shape)]
 
 
+def top_and_log_sum(x: Tensor, dim: int) -> list[Tensor]:
+    """Each row's largest entry, and log Σ exp(x − top). They are kept apart, or a large top would swallow the other."""
+    top = x.amax(dim, keepdim=True)
+    return [top, x.log_softmax(dim).amax(dim, keepdim=True).neg().masked_fill(top == -torch.inf, 0)]
+
+
+def less_both(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return (x - first).sub_(second)
+
+
 @rule(aten._log_softmax.default, samples=[sample((3, 4, 2), 1, False), sample(_masked, -1, False)])
 def log_softmax(x: TensorSpec, dim: int, half_to_float: bool, *, outputs: Outputs) -> Rule | None:
     def local(shard: Shard, x: Tensor) -> Tensor:
         if not shard.exchanges:
             return aten._log_softmax(x, dim, half_to_float)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
-        y = x.log_softmax(dim)
-        if shard.empty:
-            top = log_sum = x.new_zeros(_row_shape(x, dim))
-        else:  # At a row's largest entry, y is −log Σ exp(x − top). Kept apart, or a large top would swallow it.
-            top = x.amax(dim, keepdim=True)
-            log_sum = y.amax(dim, keepdim=True).neg().masked_fill(top == -torch.inf, 0)
-        tops, log_sums = shard.gather(torch.stack([top, log_sum])).unbind(1)
+        own = [x.new_zeros(_row_shape(x, dim))] * 2 if shard.empty else faster(top_and_log_sum)(x, dim)
+        tops, log_sums = shard.gather(torch.stack(own)).unbind(1)
         top = tops.amax(0)
-        return torch.sub(x, top, out=y).sub_((tops - top + log_sums).logsumexp(0)).to(outputs[0].dtype)
+        return faster(less_both)(x, top, (tops - top + log_sums).logsumexp(0)).to(outputs[0].dtype)
 
     if not x.ndim:
         return None

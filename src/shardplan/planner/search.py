@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -50,6 +50,7 @@ class _Flow(NamedTuple):
     saved: bool
     uncast: bool
     """Whether its terms may be added only after a cast that is still to come."""
+    unmoved: bool
 
 
 class Answer(NamedTuple):
@@ -62,7 +63,15 @@ class Answer(NamedTuple):
 
 
 class Search:
-    def __init__(self, graph: Graph, sites: Sequence[Site], pricing: Pricing, pinned: Mapping[str, Layout]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        sites: Sequence[Site],
+        pricing: Pricing,
+        pinned: Mapping[str, Layout],
+        unmoved: Container[int] = (),
+    ) -> None:
+        """The `unmoved` values are never converted."""
         self._pricing, self._mesh = pricing, pricing.mesh
         ways = self._ways = _ways(graph, pricing)
         strategies = self._strategies = [strategy for strategy, _ in ways]
@@ -94,9 +103,9 @@ class Search:
             for at, value in enumerate(site.takes):
                 uses[value, site.role in (Role.PARAMETER, Role.INPUT)].add((number, at))
         in_place = weights(graph, sites, least_dims=2) if "tensor" in strategies else set()
-        uncast = awaiting_cast(graph)
+        kinds = in_place, from_weights, saved, awaiting_cast(graph), unmoved
         self._flows = Counter(
-            _Flow(sources[v], tuple(sorted(ports)), final, v in in_place, v in from_weights, v in saved, v in uncast)
+            _Flow(sources[v], tuple(sorted(ports)), final, *(v in each for each in kinds))
             for (v, final), ports in uses.items()
         )
         self._seconds = cache(
@@ -189,6 +198,8 @@ class Search:
             elif byte_price and flow.saved:  # A converted copy is kept too; or if of a weight, may be made again.
                 kept = byte_price * np.array([self._pricing.bytes(spec, b) for b in columns]) * (price > 0)
                 price += np.minimum(kept, price) if flow.weight else kept
+            if flow.unmoved:
+                price += _FORBIDDEN * (price > 0)
             if flow.uncast:
                 price += _FORBIDDEN * np.array([[adds_terms(a, b) for b in columns] for a in rows])
             if flow.in_place:

@@ -21,6 +21,7 @@ from shardplan.layout.shards import Shape, normalized
 from shardplan.layout.signatures import Signature
 from shardplan.layout.strides import memory_order
 from shardplan.ops.registry import bind, prepared_operands
+from shardplan.program.channels import CHANNELS_LAST, orders_for
 from shardplan.program.instructions import (
     KEYS,
     SUMMED,
@@ -69,7 +70,7 @@ def lower_step(
     graph: Graph, sharding: GraphSharding, mesh: Mesh, machine: MachineSpec, compressed: Mapping[str, Sequence[int]]
 ) -> LoweredStep:
     """`compressed` has the axes on which some parameters' gradients are left P."""
-    builder = _Builder(graph, mesh, machine)
+    builder = _Builder(graph, mesh, machine, turns_channels=machine.device == "cpu")
     inputs = {value: builder.define(value, unplaced(sharding.inputs[value])) for value in graph.inputs}
     tangents = {at: builder.define(value, sharding.outputs[at]) for at, value in graph.tangents.items()}
     for index, node in graph.live_nodes():
@@ -106,13 +107,16 @@ def lower_call(
 
 
 class _Builder:
-    def __init__(self, graph: Graph, mesh: Mesh, machine: MachineSpec) -> None:
+    def __init__(self, graph: Graph, mesh: Mesh, machine: MachineSpec, turns_channels: bool = False) -> None:
+        self._turns_channels = turns_channels
         self._graph, self._mesh, self._machine = graph, mesh, machine
         self._layout_of: dict[int, Layout] = {}
         self._module_of: dict[int, str] = {}
         self._made: set[Register] = set()
         self._weights = set(graph.parameters.values())
         """The values that are computed from parameters alone."""
+        self._turned: set[int] = set()
+        """The values that have their channels last, as in `program.channels`."""
         self._viewed: dict[int, int] = {}
         """For each view, the value at the start of its chain."""
         self._summed: dict[tuple[int, int], Register] = {}
@@ -124,6 +128,8 @@ class _Builder:
         return Register(value, normalized(self._graph.values[value].shape, layout, self._mesh))
 
     def _order(self, value: int) -> Shape:
+        if value in self._turned:
+            return CHANNELS_LAST
         return memory_order(self._graph.values[value].shape, self._graph.strides[value])
 
     def define(self, value: int, layout: Layout) -> Register:
@@ -180,8 +186,12 @@ class _Builder:
         self._module_of.update(dict.fromkeys(node.outputs, node.module))
         if node.inputs and self._weights.issuperset(node.inputs):
             self._weights.update(node.outputs)
-        # A custom kernel may count on the strides that it gets in one process.
-        orders = None if call.op.namespace == "aten" else tuple(map(self._order, node.inputs))
+        orders = None
+        if call.op.namespace != "aten":  # A custom kernel may count on the strides that it gets in one process.
+            orders = tuple(memory_order(self._graph.values[x].shape, self._graph.strides[x]) for x in node.inputs)
+        elif self._turns_channels:
+            orders, turned = orders_for(self._graph, node, self._turned)
+            self._turned.update(turned)
         action = Compute(call, signature, bind(call).rule.kind == "view", orders, node.draw)
         if action.is_view and inputs[0].role != SUMMED:
             self._viewed.update(dict.fromkeys(node.outputs, self._viewed.get(node.inputs[0], node.inputs[0])))

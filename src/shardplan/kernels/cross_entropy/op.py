@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardplan._torch.bindings import is_unwatched
 from shardplan.kernels.library import define, runs_triton
+from shardplan.kernels.rows.group import by_rows, suits
 from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.indexing import own_indices
 from shardplan.ops.kernel import Shard
@@ -38,7 +39,7 @@ def _run(
         from shardplan.kernels.cross_entropy.gpu import gradient
 
         return gradient(logs, scales, target)
-    return (_in_chunks if logs.is_cpu else _at_once)(logs, scales[:, None], target[:, None])
+    return (_on_cpu if logs.is_cpu else _at_once)(logs, scales[:, None], target[:, None])
 
 
 def _at_once(logs: Tensor, scales: Tensor, labels: Tensor) -> Tensor:
@@ -47,16 +48,24 @@ def _at_once(logs: Tensor, scales: Tensor, labels: Tensor) -> Tensor:
     return logs.to(scales.dtype).exp().add_(is_label, alpha=-1).mul_(scales).to(logs.dtype)
 
 
-def _in_chunks(logs: Tensor, scales: Tensor, labels: Tensor) -> Tensor:
+def _on_cpu(logs: Tensor, scales: Tensor, labels: Tensor) -> Tensor:
+    if suits(logs, scales):
+        (result,) = by_rows(lambda logs, scale: [logs.apply("exp") * scale], logs, scales)
+    else:
+        result = _in_chunks(logs, scales)
+    at, wide = labels.clamp(min=0), scales.dtype
+    at_label = (logs.gather(1, at).to(wide).exp() - (labels >= 0).to(wide)) * scales
+    return result.scatter_(1, at, at_label.to(result.dtype))
+
+
+def _in_chunks(logs: Tensor, scales: Tensor) -> Tensor:
     wide, result, height = scales.dtype, logs.new_empty(logs.shape), max(1, _CHUNK // logs.shape[1])
     for part, own, out in zip(logs.split(height), scales.split(height), result.split(height), strict=True):
         if part.dtype == torch.float32:  # torch's `exp` is MKL's, which is slow on other processors.
             torch.mul(part, 1 / math.log(2), out=out).exp2_().mul_(own)
         else:
             torch.mul(part.to(wide, copy=True).exp_(), own, out=out)
-    at = labels.clamp(min=0)
-    at_label = (logs.gather(1, at).to(wide).exp() - (labels >= 0).to(wide)) * scales
-    return result.scatter_(1, at, at_label.to(result.dtype))
+    return result
 
 
 LOGITS_GRADIENT = define(

@@ -6,6 +6,7 @@ rounds of "lowbias32" (Wellons, "Prospecting for hash functions", 2018), which v
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,8 +15,11 @@ import torch
 from torch import Tensor
 
 from shardplan._torch import schema
+from shardplan._torch.bindings import is_unwatched
 from shardplan.comm.job import JobMesh
 from shardplan.comm.rng import seed_for
+from shardplan.host import residence
+from shardplan.host.processor import vector_lanes
 from shardplan.ir.graph import Call
 from shardplan.kernels.library import runs_triton
 from shardplan.kernels.random_fill import fill_by_position, mixed, positions, signed
@@ -36,7 +40,7 @@ def drawing(call: Call, signature: Signature, job_mesh: JobMesh, device: torch.d
     assert spec is not None
     mask = partial(_mask, spec.shape, layout, job_mesh)
     if call.op is aten.bernoulli.p:
-        return lambda key, x: torch.empty_like(x).copy_(mask(key, named["p"], x.device))
+        return partial(_bernoulli, mask, named["p"])
     if call.op is aten.native_dropout.default:
         return partial(_dropout, mask, 1 - named["p"])
     shape = local_shape(spec.shape, layout, job_mesh.mesh, job_mesh.coordinate)
@@ -49,6 +53,16 @@ def drawing(call: Call, signature: Signature, job_mesh: JobMesh, device: torch.d
     return fill
 
 
+def _bernoulli(mask: Callable[..., Tensor], chance: float, key: int, x: Tensor) -> Tensor:
+    if x.dtype is torch.float32 and x.is_contiguous() and _runs_kernel(x):
+        return mask(key, chance, x.device, x.dtype)
+    return torch.empty_like(x).copy_(mask(key, chance, x.device))
+
+
+def _runs_kernel(x: Tensor) -> bool:
+    return x.is_cpu and x.numel() >= _CHUNK and bool(vector_lanes()) and not residence.is_tight and is_unwatched(x)
+
+
 def _dropout(mask: Callable[..., Tensor], chance: float, key: int, x: Tensor) -> tuple[Tensor, Tensor]:
     kept = mask(key, chance, x.device)
     if memory_order(x.shape, x.stride()) != memory_order(kept.shape, kept.stride()):
@@ -56,11 +70,19 @@ def _dropout(mask: Callable[..., Tensor], chance: float, key: int, x: Tensor) ->
     return aten.native_dropout_backward(x, kept, chance and 1 / chance), kept
 
 
-def _mask(shape: Shape, layout: Layout, job_mesh: JobMesh, key: int, chance: float, device: torch.device) -> Tensor:
+def _mask(
+    shape: Shape,
+    layout: Layout,
+    job_mesh: JobMesh,
+    key: int,
+    chance: float,
+    device: torch.device,
+    dtype: torch.dtype = torch.bool,
+) -> Tensor:
     """True with that chance."""
     if not 0 <= chance <= 1:
         raise RuntimeError(f"A probability must be between 0 and 1, but is {chance}.")
-    mask = torch.empty(local_shape(shape, layout, job_mesh.mesh, job_mesh.coordinate), dtype=torch.bool, device=device)
+    mask = torch.empty(local_shape(shape, layout, job_mesh.mesh, job_mesh.coordinate), dtype=dtype, device=device)
     below = round(chance * (1 << 32)) - (1 << 31)
     if not mask.numel() or below == 1 << 31:
         return mask.fill_(True)
@@ -76,6 +98,8 @@ def _mask(shape: Shape, layout: Layout, job_mesh: JobMesh, key: int, chance: flo
         from shardplan.kernels.dropout.gpu import compare
 
         compare(rows, columns, below, table)
+    elif _runs_kernel(mask):
+        importlib.import_module("shardplan.kernels.dropout.cpu").compare(rows, columns, below, table)
     else:
         _compare(rows, columns, below, table)
     return mask

@@ -1,1 +1,1 @@
-"""Float32 matrix products, for processors on which MKL uses only half the width of the vectors."""
+"""Float32 matrix products, for processors on which MKL is slow."""

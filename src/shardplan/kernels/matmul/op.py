@@ -12,23 +12,24 @@ from torch import Tensor
 
 from shardplan._torch import schema
 from shardplan._torch.bindings import is_ordinary, nothing_watches
-from shardplan.host.processor import replaces_products
+from shardplan.host.processor import replaces_products, vector_lanes
+from shardplan.layout.shards import Shape
 from shardplan.ops.registry import aten, kernel_overrides
 
-LEAST = 4, 4, 48, 1 << 21
+LEAST = 32 if vector_lanes() == 8 else 4, 4, 48, 1 << 21
 """Of m, k and n, and of the multiplications in all. Under these, torch is as fast."""
 
 
-@cache
-def enabled() -> bool:
-    return replaces_products() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+def are_dot_products(lanes: int, m: int, k: int, left: Shape, right: Shape) -> bool:
+    """Whether matrices with these strides have so few rows that packing would take longer than the product."""
+    return m * lanes <= 256 and k >= 8 * lanes and left[1] == right[0] == 1
 
 
 def compile_products() -> None:
     """Ahead of the steps, so that none has LLVM's code in resident memory beside its tensors."""
-    if enabled():
+    if replaces_products():
         for turned in itertools.product((False, True), repeat=2):
-            _cpu().multiply.compile(turned)
+            _cpu().multiply.compile((vector_lanes(), *turned))
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -39,23 +40,24 @@ def _is_plain(x: Tensor) -> bool:
 
 def supports(a: Tensor, b: Tensor, ndim: int = 2, out: Tensor | None = None) -> bool:
     """Whether `product` is right and faster for these. No timing decides, so replicas and reruns get equal bits."""
-    if not (enabled() and nothing_watches() and _is_plain(a) and _is_plain(b)) or (
+    if not (replaces_products() and nothing_watches() and _is_plain(a) and _is_plain(b)) or (
         out is not None and out.stride(-1) != 1
     ):
         return False
     left, right = a.shape, b.shape
     if not (len(left) == ndim == len(right) and left[-1] == right[-2] and (ndim == 2 or left[0] == right[0])):
         return False
-    large = (
-        left[-2] >= LEAST[0] and left[-1] >= LEAST[1] and right[-1] >= LEAST[2] and a.numel() * right[-1] >= LEAST[3]
-    )
-    return large and 1 in a.stride()[-2:] and 1 in b.stride()[-2:]
+    (m, k), n, strides, lanes = left[-2:], right[-1], (a.stride(), b.stride()), vector_lanes() or 16
+    if ndim == 2 and m and are_dot_products(lanes, m, k, *strides):
+        return k * n >= LEAST[3] // 32
+    large = m >= LEAST[0] and k >= LEAST[1] and n >= LEAST[2] and a.numel() * n >= LEAST[3]
+    return large and 1 in strides[0][-2:] and 1 in strides[1][-2:]
 
 
 def product(a: Tensor, b: Tensor, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`addend + a @ b`. `addend` and `out` have the result's shape and contiguous rows, and may be one tensor."""
     out = a.new_empty((*a.shape[:-1], b.shape[-1])) if out is None else out
-    _cpu().run(a, b, addend, out)
+    _cpu().run(vector_lanes() or 16, a, b, addend, out)
     return out
 
 
@@ -80,7 +82,7 @@ def _biased(op: Any, ndim: int, bias: Tensor, a: Tensor, b: Tensor, **scales: fl
     return op(bias, a, b, **scales)
 
 
-FORMS = {
+FORMS: dict[Any, Any] = {
     op.default: partial(form, schema.entry_point(op.default), ndim)
     for op, form, ndim in (
         (aten.mm, _plain, 2),
@@ -89,5 +91,5 @@ FORMS = {
         (aten.baddbmm, _biased, 3),
     )
 }
-if enabled():
+if replaces_products():
     kernel_overrides.update(FORMS)

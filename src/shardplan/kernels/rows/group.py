@@ -12,12 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardplan._torch.bindings import is_ordinary, nothing_watches
+from shardplan.host import residence
+from shardplan.host.processor import vector_lanes
 from shardplan.kernels.rows.terms import Formula, Sink, Term
 from shardplan.layout.shards import Shape
 from shardplan.layout.strides import dense_strides
 
 DTYPES = torch.float32, torch.bfloat16
-LEAST_WIDTH = 8
+LEAST_WIDTH, LEAST_ENTRIES = 8, 1 << 17
 _TASK_ENTRIES, _LEAST_SUMMED_ROWS, _FEW_ROWS = 1 << 15, 32, 1 << 10
 Frame = tuple[int | None, ...]
 """For each dim of a tensor but its last, the axis of the rows that it runs along. None is for a size of 1."""
@@ -177,6 +180,18 @@ def _cpu() -> Any:
 
 def place_of(buffer: int, x: Tensor) -> Place:
     return Place(buffer, tuple(x.shape), x.stride(), x.dtype)
+
+
+def suits(*tensors: Tensor) -> bool:
+    """Whether `by_rows` takes them, and the first is large enough. A memory limit has no room for compiling."""
+    first = tensors[0]
+    return (
+        bool(vector_lanes() and not residence.is_tight and nothing_watches())
+        and all(is_ordinary(x) and x.is_cpu and x.dtype is torch.float32 and x.ndim for x in tensors)
+        and all(x.stride(-1) <= 1 or x.shape[-1] == 1 for x in tensors)
+        and first.numel() >= LEAST_ENTRIES
+        and first.shape[-1] >= LEAST_WIDTH
+    )
 
 
 def by_rows(function: Callable[..., Sequence[Row]], *tensors: Tensor, sums: int = 0) -> list[Tensor]:
