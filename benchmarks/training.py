@@ -30,6 +30,10 @@ WARM_UP = 2
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
+def precision(options: argparse.Namespace) -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, enabled=options.bfloat16)
+
+
 def train(contender: str, workload: str, options: argparse.Namespace) -> Iterator[Any]:
     """Yields the names of the workload's own peers; then each step's seconds, and the peak memory so far."""
     model, whole, loss, example, blocks, peers, at_step = WORKLOADS[workload]()
@@ -38,7 +42,7 @@ def train(contender: str, workload: str, options: argparse.Namespace) -> Iterato
         import shardplan
 
         never = mock.patch("shardplan.planner.planning._stages_may_win", return_value=False)
-        with never if contender == UNSTAGED else contextlib.nullcontext():
+        with never if contender == UNSTAGED else contextlib.nullcontext(), precision(options):
             model = shardplan.parallelize(model, example, compile=options.compile, strategy=options.strategy)
         if options.show and not dist.get_rank():
             print(str(shardplan.plan_of(model)).partition("\n\n")[0], flush=True)
@@ -74,13 +78,15 @@ def train(contender: str, workload: str, options: argparse.Namespace) -> Iterato
         dist.barrier()
         start = time.perf_counter()
         with loss_parallel() if contender == by_hand.NAME else contextlib.nullcontext():
-            loss(model, batch).backward()
+            with precision(options):
+                value = loss(model, batch)
+            value.backward()
         optimizer.step()
         optimizer.zero_grad()
         yield time.perf_counter() - start, peak_resident_bytes()
 
 
-def least_seconds(workload: str) -> Iterator[float]:
+def least_seconds(workload: str, dtype: torch.dtype) -> Iterator[float]:
     """A step's matmul and convolution FLOPs on these ranks, at the best rate of a square matmul on all at once."""
     model, batch, loss, *_ = WORKLOADS[workload]()
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -95,7 +101,7 @@ def least_seconds(workload: str) -> Iterator[float]:
         loss(model, batch).backward()
     from shardplan.kernels.matmul.op import matmul
 
-    x = torch.randn(1024, 1024)
+    x = torch.randn(1024, 1024, dtype=dtype)
     dist.barrier()
     best = min(min(timeit.repeat(partial(mm, x, x), number=1, repeat=9)) for mm in (torch.mm, matmul))
     yield counter.get_total_flops() / dist.get_world_size() * best / (2 * 1024**3)
@@ -140,7 +146,7 @@ def compare(workload: str, options: argparse.Namespace, namespaces: list[str]) -
         )
     for name in further:
         print(f"  speed {speed[name]:.2f}× {name}")
-    counting = Contender(options.ranks, least_seconds, workload)
+    counting = Contender(options.ranks, least_seconds, workload, torch.bfloat16 if options.bfloat16 else torch.float32)
     least = min(counting.advance())
     counting.close()
     print(f"  {least / medians['Shardplan']:.0%} of the limit, {least * 1e3:.0f} ms of matmuls", flush=True)
@@ -156,6 +162,7 @@ def main() -> None:
     parser.add_argument(
         "--compile", action="store_true", help="compile Shardplan's graphs, and each block of the others"
     )
+    parser.add_argument("--bfloat16", action="store_true", help="under autocast")
     parser.add_argument("--strategy", default="auto", help="Shardplan's")
     parser.add_argument("--show", action="store_true", help="print its plan")
     parser.add_argument("--link", help="a rate such as 1gbit, between 2 ranks. It takes Linux, root and iproute2.")
@@ -163,6 +170,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {', '.join(unknown)}")
+    if options.bfloat16 and not any(torch.cpu.get_capabilities().get(each) for each in ("avx512_bf16", "bf16")):
+        parser.error("this processor has no bfloat16 instructions")
     os.environ.update(KEEP_MEMORY)
     print(f"{options.ranks} rank(s) × 1 thread on {hardware()}; median of {options.steps} steps")
     with slow_link(options.link) if options.link else contextlib.nullcontext([]) as namespaces:

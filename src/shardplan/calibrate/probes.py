@@ -23,7 +23,7 @@ from shardplan.layout.shards import local_shape
 from shardplan.ops.attention import CPU, CPU_BACKWARD
 from shardplan.ops.kernel import implementation
 
-_WORKSPACE = 64 << 20
+_WORKSPACE = 96 << 20
 _LAUNCHES = 16
 """On a GPU, so many runs are timed as one: a single kernel may take less than its launch and the wait for it."""
 
@@ -108,7 +108,7 @@ def _conv_rates(device: torch.device) -> dict[str, float]:
 
 
 def _memory_rates(device: torch.device) -> dict[str, float]:
-    long = [torch.ones(1 << (21 if device.type == "cpu" else 24), dtype=torch.float32, device=device) for _ in range(4)]
+    long = [torch.ones(1 << (22 if device.type == "cpu" else 24), dtype=torch.float32, device=device) for _ in range(4)]
     weights, grads, first, second = ([each] for each in long)
     rates = {"memory_bandwidth": 3 * long[0].nbytes / _seconds(lambda: long[0] + long[1], device)}
     settings: dict[str, Any] = {

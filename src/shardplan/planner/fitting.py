@@ -33,6 +33,84 @@ _ALIKE_IN_HELD = 0.9
 """Likewise for a large graph, where that is told without walking its programs."""
 
 
+@dataclasses.dataclass
+class _Fitter:
+    """From a price on bytes to a plan. Fitting is slow, so an answer like an earlier one gets that one's plan."""
+
+    graph: Graph
+    pricing: Pricing
+    pinned: Mapping[str, Layout]
+    memory_limit: int | None
+    saved: PlanSpec | None
+    to_beat: float
+    least_time: float = math.inf
+    """Of the plan without a limit."""
+
+    def __post_init__(self) -> None:
+        config, mesh = self.pricing.config, self.pricing.mesh
+        self._sites, self.limit = sites_of(self.graph), self.memory_limit or math.inf
+        self._search = Search(self.graph, self._sites, self.pricing, self.pinned)
+        self._keeps_microbatches = config.microbatches is not None
+        self._stages = mesh.shape[0] if has_stages(config.strategy, mesh) else 1
+        self._by_choices: dict[object, PlanSpec] = {}
+        self._by_held: dict[int, PlanSpec] = {}
+        """Those of a large graph that fit."""
+        self._by_sizes: dict[tuple[int, int], PlanSpec] = {}
+        """Those that fit, by the peak and the resting bytes that they had before they were made to."""
+        self._drafts: dict[int, Draft] = {}
+        """By the memory that they came to."""
+
+    def at(self, price: float, price_transients: bool = False) -> PlanSpec:
+        answer = self._search.run(price, price_transients)
+        alike = (plan for held, plan in self._by_held.items() if answer.held > _ALIKE_IN_HELD * held)
+        key = tuple(s.choices for s in answer.signatures)
+        if known := next(alike, None) or self._by_choices.get(key):
+            return known
+        draft = draft_of(self.graph, self._sites, answer, self.pricing)
+        resting = resting_bytes(draft.step, draft.plan)
+        if resting > self.limit * self._stages and not price_transients and self.graph.is_large:
+            self.least_time = min(self.least_time, draft.rough_seconds / self._stages)
+            return dataclasses.replace(draft.plan, forecast=Forecast(peak_memory=resting + answer.held))
+        found = self._by_choices[key] = dataclasses.replace(self._fit(draft, resting), memory_limit=self.memory_limit)
+        if self.graph.is_large and found.forecast.peak_memory <= self.limit:
+            self._by_held[answer.held] = found
+        return found
+
+    def _fit(self, draft: Draft, resting: int) -> PlanSpec:
+        if (saved := self.saved) and saved.stage_modules:
+            layouts, count = (
+                {**draft.plan.layouts, **self.pinned},
+                self.pricing.config.microbatches or saved.microbatches,
+            )
+            plan = dataclasses.replace(
+                draft.plan, microbatches=count, layouts=layouts, stage_modules=saved.stage_modules
+            )
+            draft = draft.under(plan)
+        elif self._stages > 1:
+            staged = in_stages(draft, self.limit, self._keeps_microbatches, self.to_beat)
+            self.least_time = min(self.least_time, staged.forecast.step_time)
+            return staged
+        forecast = draft.finish(draft.plan).forecast
+        self.least_time, sizes = min(self.least_time, forecast.step_time), (forecast.peak_memory, resting)
+        alike = (plan for (peak, rest), plan in self._by_sizes.items() if min(sizes[0] / peak, resting / rest) > _ALIKE)
+        if forecast.peak_memory <= self.limit or (found := next(alike, None)) is None:
+            found = fitted(draft, self.limit, self._keeps_microbatches)
+        self._drafts[found.forecast.peak_memory] = draft
+        if found.forecast.peak_memory <= self.limit and all(sizes):
+            self._by_sizes.setdefault(sizes, found)
+        return found
+
+    def offloaded_to_fit(self, best: PlanSpec) -> PlanSpec:
+        """If it does not fit: the smallest draft, with no more in the host's memory than it takes."""
+        drafts = self._drafts
+        for draft in drafts[min(drafts)].offloading() if best.forecast.peak_memory > self.limit and drafts else ():
+            if best.forecast.peak_memory > self.limit:
+                found = fitted(draft, self.limit, self._keeps_microbatches)
+                found = dataclasses.replace(found, memory_limit=self.memory_limit)
+                best = min(best, found, key=lambda each: each.forecast.peak_memory)
+        return best
+
+
 @gc_paused()
 def fastest_plan(
     graph: Graph,
@@ -46,69 +124,19 @@ def fastest_plan(
 
     It gives up with any plan once it sees that stages can't beat `to_beat` seconds.
     """
-    sites, limit = sites_of(graph), memory_limit or math.inf
-    search = Search(graph, sites, pricing, pinned)
-    tried: dict[object, PlanSpec] = {}
-    drafts: dict[int, Draft] = {}
-    """By the memory that they came to."""
-    keeps_microbatches = pricing.config.microbatches is not None
-    fit: dict[tuple[int, int], PlanSpec] = {}
-    """By the peak and the resting bytes that they had before they were made to fit."""
-    fitting: dict[int, PlanSpec] = {}
-    """Of a large graph, by the bytes that their signatures hold."""
-    stage_count = pricing.mesh.shape[0] if has_stages(pricing.config.strategy, pricing.mesh) else 1
-    is_large = graph.is_large
-    least_time = math.inf  # Of the plan without a limit.
-
-    def at(price: float, price_transients: bool = False) -> PlanSpec:
-        nonlocal least_time
-        answer = search.run(price, price_transients)
-        found: PlanSpec | None
-        for held, found in fitting.items():
-            if answer.held > _ALIKE_IN_HELD * held:
-                return found
-        if (key := tuple(s.choices for s in answer.signatures)) not in tried:
-            draft = draft_of(graph, sites, answer, pricing)
-            resting = resting_bytes(draft.step, draft.plan)
-            if resting > limit * stage_count and not price_transients and is_large:
-                least_time = min(least_time, draft.rough_seconds / stage_count)
-                return dataclasses.replace(draft.plan, forecast=Forecast(peak_memory=resting + answer.held))
-            if saved and saved.stage_modules:
-                stages = {"layouts": {**draft.plan.layouts, **pinned}, "stage_modules": saved.stage_modules}
-                count = pricing.config.microbatches or saved.microbatches
-                draft = draft.under(dataclasses.replace(draft.plan, microbatches=count, **stages))  # type: ignore[arg-type]
-            elif stage_count > 1:
-                found = dataclasses.replace(
-                    in_stages(draft, limit, keeps_microbatches, to_beat), memory_limit=memory_limit
-                )
-                least_time = min(least_time, found.forecast.step_time)
-                if is_large and found.forecast.peak_memory <= limit:
-                    fitting[answer.held] = found
-                return tried.setdefault(key, found)
-            forecast = draft.finish(draft.plan).forecast
-            least_time = min(least_time, forecast.step_time)
-            sizes = forecast.peak_memory, resting
-            alike = (plan for (peak, resting), plan in fit.items() if min(sizes[0] / peak, sizes[1] / resting) > _ALIKE)
-            if forecast.peak_memory <= limit or (found := next(alike, None)) is None:
-                found = fitted(draft, limit, keeps_microbatches)
-            drafts[found.forecast.peak_memory] = draft
-            tried[key] = dataclasses.replace(found, memory_limit=memory_limit)
-            if found.forecast.peak_memory <= limit and all(sizes):
-                fit.setdefault(sizes, found)
-                if is_large:
-                    fitting[answer.held] = tried[key]
-        return tried[key]
+    fitter = _Fitter(graph, pricing, pinned, memory_limit, saved, to_beat)
+    at, limit, is_large = fitter.at, fitter.limit, graph.is_large
 
     def rank(price: float) -> tuple[float, float]:
         return max(plans[price].forecast.peak_memory, limit), plans[price].forecast.step_time
 
     def is_good_enough(plan: PlanSpec) -> bool:
-        return plan.forecast.peak_memory <= limit and plan.forecast.step_time <= CLOSE * least_time
+        return plan.forecast.peak_memory <= limit and plan.forecast.step_time <= CLOSE * fitter.least_time
 
     plans = {0.0: at(0.0)}
-    if least_time > to_beat:
+    if fitter.least_time > to_beat:
         return plans[0.0]
-    unit = (least_time or 1e-6) / max(plans[0.0].forecast.peak_memory, 1)
+    unit = (fitter.least_time or 1e-6) / max(plans[0.0].forecast.peak_memory, 1)
     for price in _PRICES[1::2] if is_large else _PRICES:
         best, last = plans[min(plans, key=rank)], plans[max(plans)]
         fits_outright = last.forecast.peak_memory <= limit and not _saves(last, pricing)
@@ -127,16 +155,9 @@ def fastest_plan(
         if high and plans[high].forecast.peak_memory <= limit and not is_good_enough(plans[high]):
             middle = math.sqrt(high * (max(each for each in plans if each < high) or high / 25))
             plans[middle] = at(middle * unit)
-    if (
-        plans[min(plans, key=rank)].forecast.peak_memory > limit
-    ):  # The peak may be one of weights and gradients under way.
+    if plans[min(plans, key=rank)].forecast.peak_memory > limit:  # The peak may be one of weights under way.
         plans[math.inf] = at(_PRICES[-1] * unit, price_transients=True)
-    best = plans[min(plans, key=rank)]
-    for draft in drafts[min(drafts)].offloading() if best.forecast.peak_memory > limit and drafts else ():
-        if best.forecast.peak_memory > limit:
-            found = dataclasses.replace(fitted(draft, limit, keeps_microbatches), memory_limit=memory_limit)
-            best = min(best, found, key=lambda each: each.forecast.peak_memory)
-    return best
+    return fitter.offloaded_to_fit(plans[min(plans, key=rank)])
 
 
 def _saves(plan: PlanSpec, pricing: Pricing) -> bool:

@@ -42,6 +42,9 @@ from shardplan.program.uploads import with_uploads
 
 _MOST_BARS = 100
 
+_OPS_IN_A_RECORDED_CALL = 10
+"""Recording an op takes as long as launching so many."""
+
 
 class Cost(NamedTuple):
     """Seconds."""
@@ -230,7 +233,7 @@ class Draft:
         loops = ((each.origin.module, each.action) for each, _ in instructions)
         return dataclasses.replace(
             self.plan.forecast,
-            compute_time=compute,
+            compute_time=compute + self._recording_seconds,
             communication_time=self.plan.forecast.communication_time + course.busy - compute,
             idle_time=max(course.seconds - course.busy, 0.0),
             module_times=times,
@@ -244,6 +247,13 @@ class Draft:
             slices={name: loop.count for name, loop in loops if isinstance(loop, Sliced) and name != MICROBATCH},
             without_rule=self._without_rule(instructions),
         )
+
+    @cached_property
+    def _recording_seconds(self) -> float:
+        """The forward's Python, and handing over the weights and their gradients. A GPU works meanwhile."""
+        graph, machine = self.step.graph, self._pricing.machine
+        count = sum(not node.backward for node in graph.nodes) + 4 * len(graph.parameters)
+        return count * _OPS_IN_A_RECORDED_CALL * machine.op_overhead * (machine.device == "cpu")
 
     def _seconds(self, program: Program, mesh: Mesh) -> float:
         return simulate(program, mesh, self._pricing, self._own_seconds)
