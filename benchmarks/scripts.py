@@ -1,4 +1,4 @@
-"""What whole scripts cost on distilgpt2's shape: sizes that change, `generate()`, the per-call check, and planning."""
+"""What whole scripts cost on distilgpt2's shape: the per-call check, and planning."""
 
 import argparse
 import statistics
@@ -16,27 +16,6 @@ from shardplan.comm.agreement import require_same
 from shardplan.comm.default_job import default_job
 from shardplan.engine.calls import agreeing_on_call
 
-STEPS = 50
-
-
-def train_on_new_lengths(contender: str) -> Iterator[float]:
-    model, _, _, example, *_ = distilgpt2()
-    ours = contender == "Shardplan"
-    if ours:
-        model = shardplan.parallelize(model, example)
-    else:
-        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer, chance = torch.optim.AdamW(model.parameters(), lr=1e-5), torch.Generator().manual_seed(0)
-    yield 0.0
-    for length in (39 + torch.randperm(STEPS, generator=chance)).tolist():
-        ids = torch.randint(50257, (4, length), generator=chance)
-        ids = ids if ours else ids.chunk(dist.get_world_size())[dist.get_rank()]
-        start = time.perf_counter()
-        model(input_ids=ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield time.perf_counter() - start
-
 
 def take_turns(contenders: dict[str, Contender], turns: int) -> dict[str, list[float]]:
     """The slowest rank's figure at each turn but the first."""
@@ -47,41 +26,6 @@ def take_turns(contenders: dict[str, Contender], turns: int) -> dict[str, list[f
     for contender in contenders.values():
         contender.close()
     return {name: each[1:] for name, each in figures.items()}
-
-
-def lengths() -> None:
-    times = take_turns({name: Contender(2, train_on_new_lengths, name) for name in ("DDP", "Shardplan")}, STEPS)
-    print(f"\n{STEPS} steps of 4 rows, each of another length from 39 to {38 + STEPS}, with no warm-up")
-    for name, each in times.items():
-        print(
-            f"  {name:12}{sum(each):6.1f} s in all; first step {each[0]:.1f} s, median {statistics.median(each):.2f} s"
-        )
-    print(f"  speed {sum(times['DDP']) / sum(times['Shardplan']):.2f}× DDP's")
-
-
-def generate_tokens(parallel: bool, threads: int) -> Iterator[float]:
-    torch.set_num_threads(threads)
-    model, _, _, example, *_ = distilgpt2()
-    model = (shardplan.parallelize(model, example) if parallel else model).eval()
-    for length in range(
-        8, 512, 32
-    ):  # No length of the cache comes twice, so nothing is warm but the first turn's work.
-        options = {"min_new_tokens": 32, "max_new_tokens": 32, "use_cache": True, "pad_token_id": 0}
-        start = time.perf_counter()
-        model.generate(torch.randint(50257, (1, length)), **options)
-        yield (time.perf_counter() - start) / 32
-
-
-def generation() -> None:
-    contenders = {
-        "one process, 1 thread": Contender(1, generate_tokens, False, 1),
-        "one process, 2 threads": Contender(1, generate_tokens, False, 2),
-        "Shardplan": Contender(2, generate_tokens, True, 1),
-    }
-    medians = {name: statistics.median(each) for name, each in take_turns(contenders, 5).items()}
-    print("\ngreedy generate() of 32 tokens for one row, under the training plan; median of 5 prompts")
-    for name, seconds in medians.items():
-        print(f"  {name:24}{seconds * 1e3:6.1f} ms a token; Shardplan takes {medians['Shardplan'] / seconds:.2f}× that")
 
 
 def time_checks() -> Iterator[float]:
@@ -114,7 +58,7 @@ def planning() -> None:
     print(f"\nparallelize on the 12-layer GPT-2, measuring the machine too: {seconds:.1f} s")
 
 
-PARTS = {each.__name__: each for each in (lengths, generation, checks, planning)}
+PARTS = {each.__name__: each for each in (checks, planning)}
 
 
 def main() -> None:

@@ -185,7 +185,7 @@ def step_with_own_products():
     model, batch = wide_mlp()
     with (
         mock.patch.dict(kernel_overrides, products.FORMS),
-        mock.patch.object(products, "enabled", lambda: True),
+        mock.patch.object(products, "replaces_products", lambda: True),
         mock.patch.object(products, "product", wraps=products.product) as product,
     ):
         assert_same_step(*pair(model, batch, machine=SLOW_CORES, memory_limit="1GiB"), batch)

@@ -108,8 +108,8 @@ def in_a_group():
         scatter_and_gather(rank() // 2, group)
 
 
-def test_scatter_and_gather_among_some_ranks(ranks):
-    ranks(3).run(in_a_group)
+def test_scatter_and_gather_among_some_ranks(new_ranks):
+    new_ranks(3).run(in_a_group)  # A job that has been passed a group can no longer connect again.
 
 
 def test_scatter_in_one_process():

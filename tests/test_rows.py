@@ -103,7 +103,7 @@ class Chain(nn.Module):
         values = [self.first(x)]
         for step, other in self.steps:
             values.append(STEPS[step](values[-1], values[other], self.weight))
-        return self.last(values[-1]).square().mean()
+        return self.last(values[-1] * self.weight).square().mean()
 
 
 def chains(seeds):
