@@ -90,10 +90,10 @@ def least_seconds(workload: str, dtype: torch.dtype) -> Iterator[float]:
     """A step's matmul and convolution FLOPs on these ranks, at the best rate of a square matmul on all at once."""
     model, batch, loss, *_ = WORKLOADS[workload]()
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    counts = {  # Causal attention counts in full.
-        attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v),
+    counts = {  # Causal attention counts half.
+        attention: lambda q, k, v, _=0, causal=False, **__: sdpa_flop_count(q, k, v) // (1 + causal),
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: (
-            lambda grad, q, k, v, *_, **__: sdpa_backward_flop_count(grad, q, k, v)
+            lambda grad, q, k, v, *rest, **__: sdpa_backward_flop_count(grad, q, k, v) // (1 + rest[3])
         ),
         torch.ops.aten._grouped_mm: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[-1],
     }

@@ -75,13 +75,14 @@ class Transfer:
         return [] if cell is None else [part_of(sbp, cells[cell], self._members, i) for i in range(self._members)]
 
     def box(self, shard: Tensor) -> Tensor:
-        return (shard.permute(self._order) if self._order else shard).reshape(self._before)
+        shard = shard.permute(self._order) if self._order else shard
+        return shard if shard.shape == self._before else shard.reshape(self._before)
 
     def new_box(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return new_buffer(like, self._after, dtype)
 
     def result(self, box: Tensor) -> Tensor:
-        shard = box.view(self._shape)
+        shard = box if box.shape == self._shape else box.view(self._shape)
         return shard.permute(self._inverse) if self._order else shard
 
     def part(self, box: Tensor, member: int) -> Tensor:

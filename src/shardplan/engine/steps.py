@@ -59,6 +59,16 @@ class Family:
         """The backward that a forward saves for."""
         self._last: stitch.Backward | None = None
         self.templates: list[Template] = []
+        self._latest = tape
+
+    def sharing(self, tape: Tape) -> Tape:
+        """An equal tape, made of the latest one's parts as far as it can be. The collector walks all that is kept."""
+        parts = (
+            tuple([old if old == new else new for old, new in zip(olds, news, strict=True)])
+            for olds, news in zip(self._latest, tape, strict=True)
+        )
+        self._latest = Tape._make(parts)
+        return self._latest
 
     def note(self, which: stitch.Backward) -> None:
         """The first backward becomes the usual one, and so does any that comes twice in a row."""
@@ -108,7 +118,8 @@ class Steps:
         if found is None:
             outline = _Hashed(_outline(tape))
             family = self._families.get(outline) or self._families.setdefault(outline, Family(tape))
-            found = self._segments[key] = Segment(tape, family)  # type: ignore[index]
+            tape = family.sharing(tape)
+            found = self._segments[_Hashed(tape)] = Segment(tape, family)  # type: ignore[index]
         return found
 
     def known_step(self, segment: Segment, may_resize: bool) -> Step | None:

@@ -147,7 +147,9 @@ class _Phase:
 
         phase = copy.copy(self)
         phase._constants = {register: resizing.constant(x) for register, x in self._constants.items()}
-        phase._takes = {at: (register, resized(port)) for at, (register, port) in self._takes.items()}
+        phase._takes = self._takes | {
+            at: (register, new) for at, (register, port) in self._takes.items() if (new := resized(port)) != port
+        }
         phase._gives = {at: resized(port) for at, port in self._gives.items()}
         phase._later_ports = {at: resized(port) for at, port in self._later_ports.items()}
         phase._bound_to = kernels, resizing.action

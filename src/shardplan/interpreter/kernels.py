@@ -19,7 +19,7 @@ from shardplan.comm.transfer import Finish, Transfer
 from shardplan.interpreter.compiled import Compiled, interpret
 from shardplan.interpreter.loop import Kernel
 from shardplan.interpreter.messages import message_kernel
-from shardplan.interpreter.rows import RowKernels, Step
+from shardplan.interpreter.rows import RowKernels
 from shardplan.interpreter.slices import Turns, collect
 from shardplan.ir.graph import Call
 from shardplan.kernels.dropout.op import drawing
@@ -104,10 +104,10 @@ class Kernels:
                 else:
                     overwrite = partial(plain, donate=True)
                 return partial(_if_dense, overwrite, plain) if through_view else overwrite
-            case Fused(steps, gives, fusion):
+            case Fused(fusion=Fusion.ROWS):
+                return RowKernels(action, self)
+            case Fused(steps, gives):
                 function = partial(interpret, [(self(each), *rest) for each, *rest in steps], gives)
-                if fusion is Fusion.ROWS:
-                    return RowKernels([Step(x, self.shard(x), self(x), *rest) for x, *rest in steps], gives, function)  # type: ignore[arg-type]
                 if self._earlier is not None:
                     return function
                 key = action, *(self.shard(each).geometry for each, _, _ in steps if isinstance(each, Compute))

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,21 +17,22 @@ from torch import Tensor
 from shardplan._torch import schema
 from shardplan._torch.bindings import is_ordinary, nothing_watches
 from shardplan._torch.subclass import same_memory
+from shardplan.interpreter.compiled import interpret
 from shardplan.kernels.rows.group import Frame, Group, Pass, Place, Row, Unfit, may_cut, place_of
 from shardplan.kernels.rows.ops import POINTWISE, kind_of
 from shardplan.layout.shards import Shape
 from shardplan.layout.strides import dense_strides, memory_order
 from shardplan.ops.kernel import Shard, with_tensors
 from shardplan.ops.registry import as_sequence, aten
-from shardplan.program.instructions import Compute
+from shardplan.program.instructions import Action, Compute, Fused
 
 
-class Step(NamedTuple):
-    action: Compute
-    shard: Shard
-    kernel: Callable[..., Any]
-    reads: Sequence[int]
-    count: int  # type: ignore[assignment]
+class Maker(Protocol):
+    """It is asked late, as most steps need neither."""
+
+    def __call__(self, action: Action) -> Callable[..., Any]: ...
+
+    def shard(self, action: Compute) -> Shard: ...
 
 
 class _Pending(NamedTuple):
@@ -47,11 +49,15 @@ class _Pending(NamedTuple):
 
 
 class RowKernels:
-    """`plain` does the same with torch's kernels, for tensors that lie otherwise than by rows."""
+    """torch's kernels run instead for tensors that lie otherwise than by rows."""
 
-    def __init__(self, steps: Sequence[Step], gives: Sequence[int], plain: Callable[..., Any]) -> None:
-        self._steps, self._gives, self._plain = steps, gives, plain
-        self._known: dict[object, tuple[list[Pass], list[int]] | None] = {}
+    def __init__(self, fused: Fused, maker: Maker) -> None:
+        self._fused, self._maker = fused, maker
+        self._known: dict[object, list[Pass] | None] = {}
+
+    @cached_property
+    def _plain(self) -> Callable[..., Any]:
+        return partial(interpret, [(self._maker(each), *rest) for each, *rest in self._fused.steps], self._fused.gives)
 
     def __call__(self, *tensors: Tensor) -> Any:
         if not (nothing_watches() and all(map(is_ordinary, tensors))):
@@ -59,12 +65,12 @@ class RowKernels:
         key = tuple([(x.shape, x.stride(), x.dtype, x.is_cpu) for x in tensors])
         if key not in self._known:
             try:
-                self._known[key] = _Follower(self._steps, self._gives, tensors).passes()
+                self._known[key] = _Follower(self._fused, self._maker, tensors).passes()
             except Unfit:
                 self._known[key] = None
-        if (known := self._known[key]) is None:
+        if (passes := self._known[key]) is None:
             return self._plain(*tensors)
-        buffers, (passes, gives) = dict(enumerate(tensors)), known
+        buffers, gives = dict(enumerate(tensors)), self._fused.gives
         for run in passes:
             run(buffers)
         return buffers[gives[0]] if len(gives) == 1 else [buffers[number] for number in gives]
@@ -73,24 +79,25 @@ class RowKernels:
 class _Follower:
     """Values are numbered as in `Fused`. One that is no view and is written has the buffer of its own number."""
 
-    def __init__(self, steps: Sequence[Step], gives: Sequence[int], tensors: Sequence[Tensor]) -> None:
-        if not all(x.is_cpu and x.numel() for x in tensors) or any(step.shard.empty for step in steps):
+    def __init__(self, fused: Fused, maker: Maker, tensors: Sequence[Tensor]) -> None:
+        if not all(x.is_cpu and x.numel() for x in tensors):
             raise Unfit
-        self._steps, self._gives, self._time = steps, gives, 0
+        self._steps, self._maker, self._time = fused.steps, maker, 0
         self._values: list[Place | _Pending] = list(itertools.starmap(place_of, enumerate(tensors)))
-        self._last_use = {number: time for time, step in enumerate(steps) for number in step.reads}
-        self._last_use |= dict.fromkeys(gives, len(steps))
+        self._last_use = {number: time for time, (_, reads, _) in enumerate(fused.steps) for number in reads}
+        self._last_use |= dict.fromkeys(fused.gives, len(fused.steps))
         self._group: Group | None = None
         self._summed: set[int] = set()
         """The buffers that the open group sums rows into."""
         self._passes: list[Pass] = []
 
-    def passes(self) -> tuple[list[Pass], list[int]]:
-        for step in self._steps:
-            (self._view if step.action.is_view else self._compute)(step)
+    def passes(self) -> list[Pass]:
+        for action, reads, _ in self._steps:
+            assert isinstance(action, Compute)
+            (self._view if action.is_view else self._compute)(action, reads)
             self._time += 1
         self._close()
-        return self._passes, list(self._gives)
+        return self._passes
 
     def _close(self) -> None:
         if self._group is not None:
@@ -113,17 +120,18 @@ class _Follower:
             self._values[number] = value
         return value
 
-    def _view(self, step: Step) -> None:
-        if len(step.reads) > 1:
+    def _view(self, action: Compute, reads: Sequence[int]) -> None:
+        if len(reads) > 1:
             raise Unfit
-        if isinstance(value := self._values[base := step.reads[0]], _Pending):
-            views = _views(step.kernel, Place(base, value.shape, dense_strides(value.shape), value.dtype))
+        kernel = self._maker(action)
+        if isinstance(value := self._values[base := reads[0]], _Pending):
+            views = _views(kernel, Place(base, value.shape, dense_strides(value.shape), value.dtype))
             seen = [_seen_as(value, view) for view in views]
             if all(seen):
-                self._values += [x._replace(view_of=(base, step.kernel, at)) for at, x in enumerate(seen) if x]
+                self._values += [x._replace(view_of=(base, kernel, at)) for at, x in enumerate(seen) if x]
                 return
             self._close()
-        self._values += _views(step.kernel, self._place(base))
+        self._values += _views(kernel, self._place(base))
 
     def _rows(self, reads: Sequence[int], outer: Shape) -> tuple[Group, Frame, list[Row]]:
         values = [self._values[number] for number in reads]
@@ -141,12 +149,13 @@ class _Follower:
         group.frames[outer] = frame
         return group, frame, [x.row if isinstance(x, _Pending) else group.read(x, frame) for x in values]
 
-    def _compute(self, step: Step) -> None:
-        call, shape, operands = step.action.call, step.shard.shapes[0], [self._values[x] for x in step.reads]
-        kind, spec = kind_of(call, step.action.signature), call.outputs[0]
-        if kind is None or spec is None or not _fits(kind, shape, [each.shape for each in operands]):
+    def _compute(self, action: Compute, reads: Sequence[int]) -> None:
+        call, operands = action.call, [self._values[x] for x in reads]
+        kind, spec, shapes = kind_of(call, action.signature), call.outputs[0], [each.shape for each in operands]
+        shape = _broadcast(shapes) if kind == "pointwise" else self._maker.shard(action).shapes[0]
+        if kind is None or spec is None or not all(shape) or not _fits(kind, shape, shapes):
             raise Unfit
-        group, frame, rows = self._rows(step.reads, (operands[0].shape if kind == "over rows" else shape)[:-1])
+        group, frame, rows = self._rows(reads, (operands[0].shape if kind == "over rows" else shape)[:-1])
         if kind == "over rows":
             self._summed.add(number := len(self._values))
             self._values.append(place := Place(number, shape, dense_strides(shape), spec.dtype))
@@ -169,6 +178,10 @@ class _Follower:
             row = group.term("cat", shape[-1], *rows)
         row = row.apply("to_bfloat16") if spec.dtype is torch.bfloat16 else row
         self._values.append(_Pending(row, frame, shape, dense_strides(shape, order), spec.dtype))
+
+
+def _broadcast(shapes: Sequence[Shape]) -> Shape:
+    return tuple(map(max, itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)))[::-1]
 
 
 def _fits(kind: str, result: Shape, operands: Sequence[Shape]) -> bool:

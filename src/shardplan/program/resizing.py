@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, cast
 
-from shardplan.ir.graph import Call, Graph
+from shardplan.ir.graph import Call, Graph, specs_in
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import route
@@ -21,6 +21,7 @@ from shardplan.layout.sbp import B, Layout, On, S, unplaced
 from shardplan.layout.shards import Shape, normalized, refine
 from shardplan.layout.signatures import BoundRule, Choice, Signature, Split
 from shardplan.ops.pins import pinned_signature
+from shardplan.ops.pointwise import is_pointwise
 from shardplan.ops.registry import bind
 from shardplan.program.instructions import (
     Action,
@@ -170,7 +171,9 @@ class Resizing:
             raise CantResize
         new_call = self._calls.setdefault(call, call)  # One that a pass has added.
         keys, is_view = _ends(call, old, self._mesh)
-        new: Signature | None = old if new_call == call else pinned_signature(new_call)
+        new: Signature | None = (
+            old if new_call == call or _splits_alike(call, new_call, old) else pinned_signature(new_call)
+        )
         if new is None:
             bound, chosen = bind(new_call), old.choices
             if any(map(_has_blocks, chosen)):
@@ -223,6 +226,16 @@ def _put(table: dict[Any, Any], old: Any, new: Any) -> None:
     """Things that were equal by chance may differ now."""
     if table.setdefault(old, new) != new:
         raise CantResize
+
+
+def _splits_alike(old: Call, new: Call, signature: Signature) -> bool:
+    """Most of the calls that change are pointwise, and their rule need not be asked again."""
+    if not is_pointwise(old.op) or not all(
+        x is None or (isinstance(x, Split) and not _has_blocks(x)) for x in signature.choices
+    ):
+        return False
+    before, after = ([[size == 1 for size in x.shape] for x in specs_in(each.args)] for each in (old, new))
+    return before == after and all(x and x.numel for x in new.outputs) and not any(specs_in(new.kwargs.values()))
 
 
 def _has_blocks(choice: Choice) -> bool:

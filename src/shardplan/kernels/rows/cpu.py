@@ -183,7 +183,10 @@ def over_rows(code: Code, formula: Formula) -> None:
     for task in code.tasks():
         first, starts = task * task_rows, [base + place[0] for base, place in zip(bases, places, strict=True)]
         for array, width in summed.items():
-            starts[array] += task * (widths[~width] if width < 0 else width)
+            count = widths[~width] if width < 0 else code.constant(width)
+            starts[array] += task * count
+            for column in code.range(0, count):
+                starts[array][column] = code.constant(0.0, REAL)
         index, rest = list[Variable](), first
         for size in reversed(sizes):
             index.insert(0, Variable(rest % size))

@@ -90,11 +90,10 @@ class Pass(NamedTuple):
     def __call__(self, buffers: dict[int, Tensor]) -> None:
         for buffer, shape, strides, dtype, _ in self.made:
             buffers[buffer] = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        for each in self.sums:
-            buffers[each.buffer].zero_()
         self.launch(*map(buffers.__getitem__, self.arrays))
         for buffer, shape, _, dtype, _ in self.sums:
-            buffers[buffer] = buffers[buffer].sum(0).to(dtype).view(shape)
+            total = buffers[buffer].sum(0)
+            buffers[buffer] = (total if dtype is torch.float32 else total.to(dtype)).view(shape)
 
 
 class Group:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from shardplan._torch import schema
-from shardplan.ir.graph import Call
+from shardplan.ir.graph import Call, specs_in
 from shardplan.kernels.rows.group import DTYPES, LEAST_WIDTH, Row, may_cut
+from shardplan.layout.rule import TensorSpec
 from shardplan.layout.sbp import S
 from shardplan.layout.signatures import Signature
-from shardplan.ops.registry import aten, bind
+from shardplan.ops.registry import aten
 
 
 def _sigmoid(x: Row) -> Row:
@@ -63,33 +64,34 @@ SUMS = aten.sum.dim_IntList, aten.mean.dim
 @lru_cache(maxsize=1 << 12)
 def kind_of(call: Call, signature: Signature) -> str | None:
     """How an op that is no view treats its rows, or None if it can't be part of a row kernel."""
-    bound, op = bind(call), call.op
+    op = call.op
     if not (op in POINTWISE or op in SUMS or op in (aten.cat.default, aten.slice_backward.default)):
         return None
-    result, named = bound.outputs[0], schema.named_arguments(op, call.args, call.kwargs)
-    if not (result.ndim and all(spec.dtype in DTYPES and spec.numel for spec in bound.tensors)):
+    inputs, result = list(specs_in(call.args)), cast(TensorSpec, call.outputs[0])
+    tensors, named = [*inputs, result], schema.named_arguments(op, call.args, call.kwargs)
+    if not (result.ndim and all(spec.dtype in DTYPES and spec.numel for spec in tensors)):
         return None
-    widths = [spec.shape[-1] for spec in bound.tensors if spec.ndim]
+    widths = [spec.shape[-1] for spec in tensors if spec.ndim]
     if 1 < max(widths) < LEAST_WIDTH:
         return None
     if op in POINTWISE:
         is_real = all(type(x) in (int, float) for x in call.args if isinstance(x, int | float | complex))
         stays = named.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
         stays &= named.get("device") in (None, torch.device("cpu")) and not named.get("pin_memory")
-        starts_with_tensor = bool(bound.inputs) and call.args[0] == bound.inputs[0]
+        starts_with_tensor = bool(inputs) and call.args[0] == inputs[0]
         fits = is_real and stays and starts_with_tensor and named.get("exponent", 1) in _POWERS
         return "pointwise" if fits else None
-    last = bound.inputs[0].ndim - 1
+    last = inputs[0].ndim - 1
     if op in SUMS:
         dims = sorted({dim % (last + 1) for dim in named["dim"] or ()}) if last >= 0 else None
-        if result.dtype != bound.inputs[0].dtype or not dims:
+        if result.dtype != inputs[0].dtype or not dims:
             return None
         if dims == [last] and named["keepdim"]:
             return "along rows"
-        outer = [dim for dim in range(last) if dim in dims or bound.inputs[0].shape[dim] == 1]
+        outer = [dim for dim in range(last) if dim in dims or inputs[0].shape[dim] == 1]
         return "over rows" if op is aten.sum.dim_IntList and len(outer) == last > dims[-1] else None
     is_split = any(isinstance(sbp, S) and sbp.dim == last for sbp in signature.outputs[0])
-    if is_split or {spec.ndim for spec in bound.tensors} != {last + 1} or named["dim"] % (last + 1) != last:
+    if is_split or {spec.ndim for spec in tensors} != {last + 1} or named["dim"] % (last + 1) != last:
         return None
     if op is aten.slice_backward.default:
         start = range(widths[-1])[named["start"] : named["end"]].start
