@@ -14,7 +14,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import shardplan as sp
-from shardplan._torch import autograd, engine, fake, inductor, modes, modules, schema, subclass, tracing
+from shardplan._torch import (
+    autograd,
+    dynamo,
+    engine,
+    fake,
+    inductor,
+    modes,
+    modules,
+    schema,
+    subclass,
+    tracing,
+    wrappers,
+)
 from shardplan._torch.bindings import is_unwatched
 from shardplan._torch.threads import parallel_region
 from shardplan.ops.calls import mapped
@@ -225,3 +237,39 @@ def test_only_real_tensors_have_values():
     assert subclass.has_values(x) and subclass.has_values(x.to_sparse())
     assert not any(map(subclass.has_values, [x.to("meta"), sp.ones(2, mesh=sp.Mesh(1), sbp=sp.B)]))
     assert torch.vmap(lambda row: row * subclass.has_values(row))(x).sum() == 0
+
+
+def test_dynamo_leaves_a_marked_function_alone_and_can_be_noticed():
+    seen, graphs = [], []
+
+    @dynamo.never_traced
+    def marked(x):
+        seen.append(torch.compiler.is_compiling() and torch.compiler.is_dynamo_compiling())
+        return x.cos()
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    assert torch.compile(marked, backend=backend)(torch.zeros(1)) == 1
+    assert seen == [False] and not graphs
+    assert not dynamo.is_active()
+    dynamo.keep_out()
+    assert torch.compile(lambda x: (x + 1, wrappers.running_wrapper()), backend=backend)(torch.zeros(1)) == (1, None)
+
+
+def test_fsdp_finds_the_table_of_what_has_been_applied():
+    from torch.distributed._composable.contract import _get_registry
+
+    class Table(dict):
+        pass
+
+    wrappers.set_applied(module := nn.Identity(), Table)
+    assert type(_get_registry(module)) is Table
+
+
+def test_each_module_is_listed_once():
+    shared = nn.ReLU()
+    model = nn.Sequential(shared, nn.Sequential(shared, nn.Tanh()))
+    model.register_module("absent", None)
+    assert sorted(map(id, modules.each_once(model))) == sorted(map(id, model.modules()))
