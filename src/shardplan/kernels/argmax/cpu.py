@@ -39,7 +39,7 @@ _STREAMS, _STREAM_BYTES = 4, 1 << 15
 _TASKS_A_THREAD = 8
 _LONGEST_PART = 1 << 30
 """Lanes count positions in 32 bits."""
-_LINE_BYTES, _AHEAD_BYTES = 64, 2048
+_LINE_BYTES, _AHEAD_BYTES = 64, 1024
 
 
 class Order(NamedTuple):
