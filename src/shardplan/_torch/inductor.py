@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -52,5 +54,10 @@ def compiled(function: Callable[..., Any], inputs: tuple[Geometry, ...]) -> Call
                     raise CantCompile(str(error).strip().partition("\n")[0]) from error
         return _compiled[key]
 
-    with ThreadPoolExecutor(1) as pool:  # A new thread is outside autograd's engine, autocast and any mode.
-        return pool.submit(build).result()
+    return _builder(os.getpid()).submit(build).result()
+
+
+@cache
+def _builder(process: int) -> ThreadPoolExecutor:
+    """Its thread is outside autograd's engine, autocast and any mode. If it ends, torch 2.11's backwards crash."""
+    return ThreadPoolExecutor(1, "shardplan compiler")
