@@ -174,7 +174,7 @@ import lightning, shardplan, test_lightning as test
 model = test.Classifier()
 trainer = lightning.Trainer(strategy=test.chosen("zero"), accelerator="cpu", devices=2, max_steps=1, **test.QUIET)
 trainer.fit(model, test.loaders()[0])
-print(trainer.global_rank, "of", shardplan.plan_of(model).mesh.size)
+print(f"{trainer.global_rank} of {shardplan.plan_of(model).mesh.size}")  # One write, as the ranks share a pipe.
 """
 
 
