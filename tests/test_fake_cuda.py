@@ -148,7 +148,7 @@ def test_a_step_in_microbatches_with_its_head_in_slices(run):
 def train_from_host_memory(limit):
     with torch.device("cuda"):
         model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16)))
-    x = torch.empty(8, 4096, device="cuda")
+    x = torch.zeros(8, 4096).cuda()
     model = parallelized(model, x, memory_limit=limit, strategy="zero")
     optimizer = torch.optim.AdamW(model.parameters())
     gc.collect()
