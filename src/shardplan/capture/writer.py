@@ -193,13 +193,8 @@ class Writer:
 
     def write(self, traced: Traced, operands: list[Variable]) -> Any:
         """What the call returns. It changes nothing if it raises an `CaptureError`."""
-        if traced.is_simple:  # As below, with fewer calls.
-            first = self._count
-            self._count = first + 1
-            self.entries.append(
-                _new(Entry, (traced, tuple(map(_VALUE, operands)), first, self.module, self.region, None))
-            )
-            return self._new_variable(traced, 0, first, operands).stand_in()
+        if traced.is_simple:
+            return self._new_variable(traced, 0, self._append(traced, operands), operands).stand_in()
         made = self._write_in_place(traced, operands) if traced.writes else []
         if not traced.writes and (traced.results or traced.checks):
             first = self._append(traced, operands)
@@ -214,8 +209,7 @@ class Writer:
         self._count += len(traced.results)
         if traced.draws:
             key = self.keys.setdefault(rng.own_key(), len(self.keys))
-        values = tuple([variable.value for variable in operands])
-        self.entries.append(Entry(traced, values, first, self.module, self.region, key))
+        self.entries.append(_new(Entry, (traced, tuple(map(_VALUE, operands)), first, self.module, self.region, key)))
         return first
 
     def _new_variable(self, traced: Traced, index: int, first: int, operands: Sequence[Variable]) -> Variable:

@@ -98,12 +98,12 @@ class Generation:
         require_same(
             self._job, {"the call": "a new kind of step of generate()"}, "Every rank must call generate alike."
         )
-        found = None
+        found: Any = None
         with working(self._job, tape), failing_together(self._job, "Planning generate()", alone=True):
             if self._job.rank == 0:
                 graph = stitch.stitch(tape, stitch.Backward(frozenset())).graph
                 found = self._search(graph, {x.name: x.layout for x in tape.sources if x.name and x.layout})
-        plan, self._room = broadcast_object(self._job, found) or (self.steps.plan, self._room)
+        plan, self._room = broadcast_object(self._job, found)
         self.steps = self._steps_under(plan)
 
     def _search(self, graph: Graph, at_rest: dict[str, Layout]) -> tuple[PlanSpec, float]:

@@ -31,6 +31,11 @@ def _power_of_two(biased: Value) -> Value:
     return (biased << 23).as_float()
 
 
+def finite(top: Value) -> Value:
+    """A row's greatest entry, as a shift: 0 in place of −∞."""
+    return where(top.equals(-math.inf), top.like(0.0), top)
+
+
 def chance(x: Value) -> Value:
     """e^x for an x that is not above 0 but by rounding. Under e^−80, it is 0."""
     biased, small = _reduced(x)

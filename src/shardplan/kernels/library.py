@@ -1,4 +1,4 @@
-"""The `shardplan::` ops."""
+"""The `shardplan::` ops, and what decides whether a kernel runs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from shardplan._torch.bindings import is_ordinary, nothing_watches
+from shardplan.host import residence
+from shardplan.host.processor import vector_lanes
 
 _library = torch.library.Library("shardplan", "DEF")
 TRITON_DEVICE = "cuda"
@@ -23,6 +27,23 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], diffe
     if not differentiable:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return getattr(torch.ops.shardplan, name).default
+
+
+@cache
+def cpu_kernels(folder: str) -> Any:
+    """They import LLVM, so the first call that needs them does that."""
+    return importlib.import_module(f"shardplan.kernels.{folder}.cpu")
+
+
+def is_plain_float32(x: Tensor) -> bool:
+    """Whether a CPU kernel can read it, and no gradient is lost by that."""
+    needs_gradient = x.requires_grad and torch.is_grad_enabled()
+    return x.dtype is torch.float32 and x.is_cpu and is_ordinary(x) and not needs_gradient
+
+
+def runs_optional_kernels() -> bool:
+    """Those that are compiled in the middle of a step, for which a memory limit has no room."""
+    return bool(vector_lanes()) and not residence.is_tight and nothing_watches()
 
 
 def runs_triton(x: Tensor) -> bool:

@@ -14,9 +14,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardplan.kernels.code import I32, REAL, Array, Code, Value, Variable, first_lanes, maximum, minimum, transposed
-from shardplan.kernels.code import where as choose
-from shardplan.kernels.functions import chance
+from shardplan.kernels.code import (
+    I32,
+    REAL,
+    Array,
+    Code,
+    Value,
+    Variable,
+    first_lanes,
+    maximum,
+    minimum,
+    transposed,
+    where,
+)
+from shardplan.kernels.functions import chance, finite
 from shardplan.kernels.jit import Kernel, threads_for
 
 _KEYS = 64
@@ -133,8 +144,8 @@ class _Writer:
         for i, half, total, _ in self.against(key.after(start), count, queries):
             place, score = scores.row(i) + half, total * self.scale
             score = score + place[0, self.lanes] if self.shape.has_mask else score
-            least = choose(i < count, start + i - half if self.shape.is_causal else i.like(0), (1 << 31) - 1)
-            yield place, half, choose(positions < least.to(I32), score.like(-math.inf), score)
+            least = where(i < count, start + i - half if self.shape.is_causal else i.like(0), (1 << 31) - 1)
+            yield place, half, where(positions < least.to(I32), score.like(-math.inf), score)
 
     def clear(self, panel: _Rows) -> None:
         for at in self.code.range(0, self.shape.features * self.block, self.lanes):
@@ -159,7 +170,7 @@ def forward(code: Code, shape: Shape) -> None:
             for place, half, score in w.scores(key, start, count, first, queries, scores):
                 place[0] = score
                 top[half].set(maximum(score, top[half]))
-            shift = {half: _finite(each) for half, each in top.items()}
+            shift = {half: finite(each) for half, each in top.items()}
             fading, added = {h: chance(before[h] - shift[h]) for h in w.halves}, {h: Variable(w.zero) for h in w.halves}
             for i in code.range(0, count):
                 for half in w.halves:
@@ -170,17 +181,13 @@ def forward(code: Code, shape: Shape) -> None:
             for i, half, term, _ in w.weighted(value.after(start), count, scores):
                 results.row(i)[half] = term.plus_product(results.row(i)[half, lanes], fading[half])
         for half in w.halves:  # Like torch, give zeros for a query whose scores are all −∞.
-            divisor, kept = choose(total[half].equals(0.0), w.zero + 1.0, total[half]), first_lanes(held - half, lanes)
-            (tops.start + first + half).store_where(kept, _finite(top[half]))
+            divisor, kept = where(total[half].equals(0.0), w.zero + 1.0, total[half]), first_lanes(held - half, lanes)
+            (tops.start + first + half).store_where(kept, finite(top[half]))
             (totals.start + first + half).store_where(kept, divisor)
             factor = divisor.like(1.0) / divisor
             for i in code.range(0, features):
                 results.row(i)[half] = results.row(i)[half, lanes] * factor
         w.turn(results, features, held, out.after(first))
-
-
-def _finite(top: Value) -> Value:
-    return choose(top.equals(-math.inf), top.like(0.0), top)
 
 
 @Kernel

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from shardplan._torch.bindings import is_unwatched
 from shardplan._torch.schema import Op
 from shardplan.host import residence
 from shardplan.host.processor import replaces_products, vector_lanes
+from shardplan.kernels.library import cpu_kernels, is_plain_float32
 from shardplan.ops.attention import CPU, CPU_BACKWARD
 from shardplan.ops.registry import kernel_overrides, prepared_operands
 
@@ -59,23 +59,16 @@ def _supports(named: Mapping[str, Any]) -> bool:
     if "out" in named:
         fits &= named["out"].shape == named["grad_out"].shape == query.shape
         fits &= named["logsumexp"].shape == query.shape[:3] and 2 * rows * shared >= torch.get_num_threads()
-    tensors = [x for x in named.values() if isinstance(x, Tensor)]
-    is_plain = all(is_unwatched(x) and x.is_cpu and x.dtype is torch.float32 for x in tensors)
-    is_plain &= not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    is_plain = all(is_plain_float32(x) for x in named.values() if isinstance(x, Tensor))
     pays = length >= LEAST[0] and rows * heads * length * keys >= LEAST[1] and (keys <= _SHORT or replaces_products())
     return fits and is_plain and pays and not features % 8 and features <= _MOST_FEATURES
-
-
-@cache
-def _cpu() -> Any:
-    return importlib.import_module("shardplan.kernels.attention.cpu")
 
 
 def _run(op: Op, named: Mapping[str, Any]) -> Any:
     def by_rows(name: str) -> Tensor:
         return named[name] if named[name].stride(-1) == 1 else named[name].contiguous()
 
-    cpu, has_mask = _cpu(), named["attn_mask"] is not None
+    cpu, has_mask = cpu_kernels("attention"), named["attn_mask"] is not None
     query, key, value = map(by_rows, ("query", "key", "value"))
     mask = by_rows("attn_mask").expand(*query.shape[:3], key.shape[2]) if has_mask else query
     shape = cpu.Shape(vector_lanes(), query.shape[3], bool(named["is_causal"]), has_mask)

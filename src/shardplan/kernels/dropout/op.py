@@ -6,7 +6,6 @@ rounds of "lowbias32" (Wellons, "Prospecting for hash functions", 2018), which v
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,13 +14,11 @@ import torch
 from torch import Tensor
 
 from shardplan._torch import schema
-from shardplan._torch.bindings import is_unwatched
+from shardplan._torch.bindings import is_ordinary
 from shardplan.comm.job import JobMesh
 from shardplan.comm.rng import seed_for
-from shardplan.host import residence
-from shardplan.host.processor import vector_lanes
 from shardplan.ir.graph import Call
-from shardplan.kernels.library import runs_triton
+from shardplan.kernels.library import cpu_kernels, runs_optional_kernels, runs_triton
 from shardplan.kernels.random_fill import fill_by_position, mixed, positions, signed
 from shardplan.layout.sbp import B, Layout, S
 from shardplan.layout.shards import Shape, local_shape
@@ -60,7 +57,7 @@ def _bernoulli(mask: Callable[..., Tensor], chance: float, key: int, x: Tensor) 
 
 
 def _runs_kernel(x: Tensor) -> bool:
-    return x.is_cpu and x.numel() >= _CHUNK and bool(vector_lanes()) and not residence.is_tight and is_unwatched(x)
+    return x.is_cpu and x.numel() >= _CHUNK and runs_optional_kernels() and is_ordinary(x)
 
 
 def _dropout(mask: Callable[..., Tensor], chance: float, key: int, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +96,7 @@ def _mask(
 
         compare(rows, columns, below, table)
     elif _runs_kernel(mask):
-        importlib.import_module("shardplan.kernels.dropout.cpu").compare(rows, columns, below, table)
+        cpu_kernels("dropout").compare(rows, columns, below, table)
     else:
         _compare(rows, columns, below, table)
     return mask

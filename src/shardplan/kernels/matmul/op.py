@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardplan._torch import schema
-from shardplan._torch.bindings import is_ordinary, nothing_watches
+from shardplan._torch.bindings import nothing_watches
 from shardplan.host.processor import replaces_products, vector_lanes
+from shardplan.kernels.library import cpu_kernels, is_plain_float32
 from shardplan.layout.shards import Shape
 from shardplan.ops.registry import aten, kernel_overrides
 
@@ -29,18 +29,12 @@ def compile_products() -> None:
     """Ahead of the steps, so that none has LLVM's code in resident memory beside its tensors."""
     if replaces_products():
         for turned in itertools.product((False, True), repeat=2):
-            _cpu().multiply.compile((vector_lanes(), *turned))
-
-
-def _is_plain(x: Tensor) -> bool:
-    return (
-        x.dtype is torch.float32 and x.is_cpu and is_ordinary(x) and not (x.requires_grad and torch.is_grad_enabled())
-    )
+            cpu_kernels("matmul").multiply.compile((vector_lanes(), *turned))
 
 
 def supports(a: Tensor, b: Tensor, ndim: int = 2, out: Tensor | None = None) -> bool:
     """Whether `product` is right and faster for these. No timing decides, so replicas and reruns get equal bits."""
-    if not (replaces_products() and nothing_watches() and _is_plain(a) and _is_plain(b)) or (
+    if not (replaces_products() and nothing_watches() and is_plain_float32(a) and is_plain_float32(b)) or (
         out is not None and out.stride(-1) != 1
     ):
         return False
@@ -57,13 +51,8 @@ def supports(a: Tensor, b: Tensor, ndim: int = 2, out: Tensor | None = None) -> 
 def product(a: Tensor, b: Tensor, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`addend + a @ b`. `addend` and `out` have the result's shape and contiguous rows, and may be one tensor."""
     out = a.new_empty((*a.shape[:-1], b.shape[-1])) if out is None else out
-    _cpu().run(vector_lanes() or 16, a, b, addend, out)
+    cpu_kernels("matmul").run(vector_lanes() or 16, a, b, addend, out)
     return out
-
-
-@cache
-def _cpu() -> Any:
-    return importlib.import_module("shardplan.kernels.matmul.cpu")
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -76,7 +65,7 @@ def _plain(op: Any, ndim: int, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _biased(op: Any, ndim: int, bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
-    if supports(a, b, ndim) and _is_plain(bias) and all(scale == 1 for scale in scales.values()):
+    if supports(a, b, ndim) and is_plain_float32(bias) and all(scale == 1 for scale in scales.values()):
         if (addend := bias.expand(*a.shape[:-1], b.shape[-1])).stride(-1) == 1:
             return product(a, b, addend)
     return op(bias, a, b, **scales)

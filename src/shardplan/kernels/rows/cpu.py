@@ -43,7 +43,7 @@ _POINTWISE: dict[str, Callable[..., Value]] = {
     "tanh": functions.tanh,
     "to_bfloat16": functions.to_bfloat16,
     "repeat": lambda x: x,
-    "finite": lambda x: where(x.equals(-math.inf), x.like(0.0), x),
+    "finite": functions.finite,
 }
 _JOINS: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
     "sum": (0.0, operator.add),

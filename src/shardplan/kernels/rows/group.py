@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardplan._torch.bindings import is_ordinary, nothing_watches
-from shardplan.host import residence
-from shardplan.host.processor import vector_lanes
+from shardplan._torch.bindings import is_ordinary
+from shardplan.kernels.library import cpu_kernels, runs_optional_kernels
 from shardplan.kernels.rows.terms import Formula, Sink, Term
 from shardplan.layout.shards import Shape
 from shardplan.layout.strides import dense_strides
@@ -168,13 +165,11 @@ class Group:
         formula = Formula(tuple(terms), sinks, dtypes, len(self._sizes), len(widths), len(self._numbers))
         numbers = *(x for place in places for x in place), rows, task_rows, *self._sizes, *widths, *self._numbers
         return Pass(
-            _cpu().over_rows.prepare((formula,), torch.get_num_threads(), tasks, *numbers), list(buffers), made, sums
+            cpu_kernels("rows").over_rows.prepare((formula,), torch.get_num_threads(), tasks, *numbers),
+            list(buffers),
+            made,
+            sums,
         )
-
-
-@cache
-def _cpu() -> Any:
-    return importlib.import_module("shardplan.kernels.rows.cpu")
 
 
 def place_of(buffer: int, x: Tensor) -> Place:
@@ -182,10 +177,10 @@ def place_of(buffer: int, x: Tensor) -> Place:
 
 
 def suits(*tensors: Tensor) -> bool:
-    """Whether `by_rows` takes them, and the first is large enough. A memory limit has no room for compiling."""
+    """Whether `by_rows` takes them, and the first is large enough."""
     first = tensors[0]
     return (
-        bool(vector_lanes() and not residence.is_tight and nothing_watches())
+        runs_optional_kernels()
         and all(is_ordinary(x) and x.is_cpu and x.dtype is torch.float32 and x.ndim for x in tensors)
         and all(x.stride(-1) <= 1 or x.shape[-1] == 1 for x in tensors)
         and first.numel() >= LEAST_ENTRIES
