@@ -27,6 +27,7 @@ from shardplan.calibrate import measure
 from shardplan.comm.agreement import broadcast_object, failing_together, require_same
 from shardplan.comm.default_job import default_job
 from shardplan.comm.job import Job
+from shardplan.comm.outbox import return_outbox_pages
 from shardplan.comm.progress import showing
 from shardplan.eager.global_tensor import GlobalTensor
 from shardplan.engine.batches import Padding
@@ -38,7 +39,7 @@ from shardplan.errors import ShardplanError
 from shardplan.executor.step import Target
 from shardplan.host import residence
 from shardplan.host.devices import checked_device, default_device
-from shardplan.host.memory import return_freed_memory
+from shardplan.host.memory import resident_bytes, return_freed_memory, return_library_pages
 from shardplan.host.processor import vector_lanes
 from shardplan.ir.config import Config, config_from
 from shardplan.ir.files import PathLike
@@ -53,6 +54,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _COMPILER_BYTES = 80 << 20
 """What importing torch's compiler adds to resident memory."""
+_SHARE_FOR_REUSE = 7 / 8
+"""Of the limit, up to which freed memory is kept. The rest is for what no forecast sees, such as a script's imports."""
 _ROOM_FOR_GRAPHS = 3
 """The CUDA graphs of a forward and a backward each keep their memory, and a step that can't use them needs its own."""
 _STAGES = ("capturing the model", "measuring the machine", "searching for a plan", "sharding the parameters")
@@ -95,6 +98,7 @@ def parallelize(
     job, imports = default_job(), 0 if compiler_is_imported() else _COMPILER_BYTES
     with _progress(job) as begin, contextlib.ExitStack() as undo:
         request = _checked_request(job, model, example, mesh, plan, inputs, padding, weights, device, settings, undo)
+        others = _resident_without(model) if request.device.type == "cpu" else 0
         job.network.start(request.device)
         captured, mesh = _capture(job, model, request)
         compiled = request.config.compile and can_compile(job, request.device)
@@ -103,7 +107,7 @@ def parallelize(
         begin(2)
         chosen = _agreed_plan(job, model, request, captured, mesh, machine)
         begin(3)
-        target = _target(job, request, chosen, machine)
+        target = _target(job, request, chosen, machine, others)
         _shard(model, request, chosen, target)
         undo.pop_all()
         request.weights.finish(model)
@@ -216,7 +220,13 @@ def _agreed_plan(
     return with_shared_layouts(plan, model, planning.pins_of(model, plan.mesh, config))
 
 
-def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec) -> Target:
+def _resident_without(model: nn.Module) -> int:
+    """The bytes that a memory limit on CPU comes on top of."""
+    return_freed_memory()
+    return max(0, resident_bytes() - sum(x.nbytes for x in model.parameters() if x.is_cpu))
+
+
+def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec, others: int) -> Target:
     limit, on_cpu = request.config.memory_limit or plan.memory_limit, request.device.type == "cpu"
     is_limited = bool(request.config.memory_limit) or plan.memory_limit not in (None, machine.memory)
     has_room = 0 < _ROOM_FOR_GRAPHS * plan.peak_memory <= (limit or machine.memory or 0)
@@ -229,6 +239,7 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec) -> Ta
         Fusion.ROWS if on_cpu and not is_limited and vector_lanes() else None,  # A forecast counts ops one by one.
         replayed=replayed,
         limit=limit,
+        most_resident=others + int(_SHARE_FOR_REUSE * (limit or 0)) if on_cpu else 0,
         keeps_microbatches=bool(request.config.microbatches),
     )
 
@@ -237,6 +248,8 @@ def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> N
     if target.returns_memory:
         residence.is_tight = True
         compile_products()
+        return_library_pages("llvm")  # Measuring the machine has touched both.
+        return_outbox_pages()
         return_freed_memory()
     materialize(model, plan, target.job_mesh, request.device, request.weights)
     shard_model(model, plan, target.job_mesh, request.device)

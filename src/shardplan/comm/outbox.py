@@ -6,8 +6,10 @@ so that few pages are ever touched, and those stay in the cache.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -16,10 +18,13 @@ from shardplan.host import residence
 
 _LINE = 64
 _TIGHT_BYTES = 1 << 20
+_sending: WeakSet[Outbox] = WeakSet()
+"""Not those that this rank reads: only the sender knows which pages hold unread messages."""
 
 
 class Outbox:
     def __init__(self, memory: mmap.mmap, start: int, size: int) -> None:
+        self._memory, self._start = memory, start
         self._flags, self.size = memoryview(memory)[start : start + size], size
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._flags)) + _LINE
         self._messages: list[tuple[int, int]] = []
@@ -45,11 +50,24 @@ class Outbox:
                 return None
             ctypes.memmove(self._address + (offset := found), tensor.data_ptr(), tensor.nbytes)
         self._flags[offset] = 1
+        _sending.add(self)
         self._messages = sorted([*self._messages, (offset, offset + _LINE + tensor.nbytes + -tensor.nbytes % _LINE)])
         return offset
 
     def clear(self, offset: int) -> None:
         self._flags[offset] = 0
+
+    def return_pages(self) -> None:
+        """For the sender. Those above its unread messages leave both ranks' resident memory."""
+        used = max((stop for start, stop in self._messages if self._flags[start]), default=0)
+        if (used := used + -used % mmap.PAGESIZE) < self.size:
+            with contextlib.suppress(OSError):  # Some sandboxes lack it.
+                self._memory.madvise(mmap.MADV_REMOVE, self._start + used, self.size - used)
+
+
+def return_outbox_pages() -> None:
+    for outbox in _sending:
+        outbox.return_pages()
 
 
 class Loan:

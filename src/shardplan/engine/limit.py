@@ -30,8 +30,6 @@ class Fit(NamedTuple):
     """With the slices and the recomputation for one graph."""
     growth: float
     """The factor by which its tensors may grow within the limit."""
-    spare: int = 0
-    """Bytes beyond that, in which its loops may keep freed memory."""
 
 
 def fit(step: LoweredStep, plan: PlanSpec, target: Target, deferrable: Collection[int], accumulates: bool) -> Fit:
@@ -42,7 +40,7 @@ def fit(step: LoweredStep, plan: PlanSpec, target: Target, deferrable: Collectio
         return Fit(plan, float("inf"))
     everything = sum(spec.numel * spec.dtype.itemsize for spec in graph.values)
     if (growth := (most - plan.forecast.peak_memory) / max(2 * everything, 1)) >= 1:
-        return Fit(plan, (growth + 1) / 2, (most - plan.forecast.peak_memory - 2 * everything) // 2)
+        return Fit(plan, (growth + 1) / 2)
     pricing = Pricing(plan.mesh, plan.machine, Config(optimizer=plan.optimizer), RETURNED_EVERY if limit else None)
     draft = Draft(plan, step, sites_of(graph), pricing, deferrable, accumulates)
     found = fitted(draft, most, target.keeps_microbatches)
@@ -50,8 +48,7 @@ def fit(step: LoweredStep, plan: PlanSpec, target: Target, deferrable: Collectio
     if forecast.peak_memory <= most * _SLACK:
         resting = min(resting_bytes(step, plan), forecast.peak_memory - 1)
         _log.info("a call needs %s, in %d microbatch(es)", size_text(forecast.peak_memory), found.microbatches)
-        spare = max(0, most - forecast.peak_memory) * found.is_sliced * 2 // 3
-        return Fit(found, max(1.0, (most - spare - resting) / (forecast.peak_memory - resting)), spare)
+        return Fit(found, max(1.0, (most - resting) / (forecast.peak_memory - resting)))
     if limit is None:
         return Fit(plan, float("inf"))
     held = ", beside the gradients that it adds to" if accumulates else ""

@@ -30,7 +30,6 @@ from shardplan.engine.template import Template, lower_under, working
 from shardplan.executor.accumulation import Unsummed
 from shardplan.executor.step import Backward, Forward, Target
 from shardplan.executor.unread import Habits
-from shardplan.interpreter.kernels import Kernels
 from shardplan.ir.graph import Graph, GraphSharding
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.sbp import Layout, S
@@ -206,7 +205,7 @@ class Step:
         """This tape's calls, by the template's. It is empty if they are the same."""
         stitched, backward = template.backward(template.which, from_inputs=False)
         if self.tape is not template.tape:
-            self._kernels = Kernels(self.job_mesh, steps.device, template.kernels, template.spare)
+            self._kernels = steps.target.kernels(template.kernels)
             later = (action for each in template.later for action in each.program().actions)
             self._match(stitched, [*template.forward.actions, *backward.actions, *later])
         repeats = self.tape is template.tape

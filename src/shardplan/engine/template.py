@@ -17,7 +17,6 @@ from shardplan.errors import NoPlanFits
 from shardplan.executor.step import Backward, Forward, Later, Target
 from shardplan.executor.unread import Habits
 from shardplan.host.gc_pause import gc_paused
-from shardplan.interpreter.kernels import Kernels
 from shardplan.ir.graph import Graph, GraphSharding
 from shardplan.ir.plan import WEIGHTS, PlanSpec
 from shardplan.layout.sbp import B, Layout, On
@@ -68,10 +67,9 @@ class Template:
         if habits.reads_outputs:
             with contextlib.suppress(NoPlanFits):  # Unless this call's are too large; it may not read them.
                 fitted, deferrable = fit(step, plan, target, (), self._accumulates), []
-        plan, growth, spare = fitted or fit(step, plan, target, deferrable, self._accumulates)
+        plan, growth = fitted or fit(step, plan, target, deferrable, self._accumulates)
         self._deferrable = deferrable
-        self.spare = spare if self._target.limit else None
-        self.kernels = Kernels(target.job_mesh, target.device, spare=self.spare, first_steady=int(plan.stages > 1))
+        self.kernels = target.kernels(first_steady=int(plan.stages > 1))
         self.growth, self._is_sliced = 0.0 if plan.defers_outputs else growth, plan.is_sliced
         """The factor by which the tensors of a tape that it serves may be larger."""
         phases, self.sharding = phases_of(step, plan, deferrable, target.device), step.sharding

@@ -100,9 +100,14 @@ class Target(NamedTuple):
     """Whether a program may run as a CUDA graph."""
     limit: int | None = None
     """The memory limit, if the user gave one."""
+    most_resident: int = 0
+    """Under that limit on CPU, the size of the process up to which a loop may keep freed memory."""
     keeps_microbatches: bool = False
     """Whether the user gave their number."""
     habits: Habits | None = None
+
+    def kernels(self, earlier: Kernels | None = None, first_steady: int = 0) -> Kernels:
+        return Kernels(self.job_mesh, self.device, earlier, self.most_resident if self.limit else None, first_steady)
 
 
 def _binder(runs: Program | Pipeline, target: Target) -> Callable[[Kernels, Callable[[Action], Action]], Kernel]:

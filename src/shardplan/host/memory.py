@@ -22,6 +22,8 @@ FRESH_FROM_THE_SYSTEM = 1 << 25
 """glibc maps a block of this size anew, unless its heap has room for it, and unmaps it when it is freed."""
 RETURNED_EVERY = 1 << 20
 """Under a memory limit, a program gives back what it has freed whenever that comes to so many bytes."""
+_MOST_ROOM = 4
+"""Times what a loop needs. Its blocks would not spread over more."""
 
 
 def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -97,13 +99,15 @@ class Ceiling(threading.local):
     """What can be allocated before it is worth looking again."""
 
     @contextlib.contextmanager
-    def raised(self, room: int) -> Iterator[None]:
-        """By `room` above what the process holds now. Inside another such block, that one's ceiling stays."""
+    def raised(self, needed: int, most: int) -> Iterator[None]:
+        """To `most` bytes, but at least by what is `needed`. Inside another such block, that one's ceiling stays."""
         if self._bytes is not None:
             yield
             return
         return_freed_memory()
-        self._bytes, self._credit, workspace = resident_bytes() + room, room, Workspace(2 * room)
+        held = resident_bytes()
+        room = min(max(needed, most - held), _MOST_ROOM * needed + FRESH_FROM_THE_SYSTEM)
+        self._bytes, self._credit, workspace = held + room, room, Workspace(2 * room)
         try:
             yield
         finally:

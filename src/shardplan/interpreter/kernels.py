@@ -59,16 +59,16 @@ class Kernels:
         job_mesh: JobMesh,
         device: torch.device,
         earlier: Kernels | None = None,
-        spare: int | None = None,
+        most_resident: int | None = None,
         first_steady: int = 0,
     ) -> None:
         """With `earlier`, which has the kernels for other sizes, nothing new is compiled.
 
-        Under a memory limit, `spare` are the bytes of it that loops may use beyond their forecast. On the axes
-        before `first_steady`, such as that of stages, ranks keep their own results of the ops in `ops.unsteady`.
+        `most_resident` is as for `Turns`, and None without a memory limit. On the axes before `first_steady`, such
+        as that of stages, ranks keep their own results of the ops in `ops.unsteady`.
         """
         self._first_steady: int = earlier._first_steady if earlier else first_steady
-        self._job_mesh, self._device, self._spare = job_mesh, device, spare
+        self._job_mesh, self._device, self._most_resident = job_mesh, device, most_resident
         self._turns: dict[int, list[Kernels]] = {}
         self._compiled: dict[object, Kernel] = {}
         """Shared by all turns."""
@@ -119,7 +119,7 @@ class Kernels:
                 return self._compiled.setdefault(key, Compiled(self._job_mesh.job, function))
             case Sliced(count, body):
                 kernels = [list(map(each, body.actions)) for each in self.in_turns(count)]
-                return Turns(action, kernels, self._job_mesh.mesh, self._spare if self._device.type == "cpu" else None)
+                return Turns(action, kernels, self._job_mesh.mesh, self._most_resident)
             case Collect(convert):
                 return partial(collect, self._transfer(convert), self._job_mesh.coordinate[-1])
             case Send():
@@ -132,7 +132,9 @@ class Kernels:
     def in_turns(self, count: int) -> list[Kernels]:
         if count not in self._turns:
             meshes = (self._job_mesh.in_turn(turn, count) for turn in range(count))
-            self._turns[count] = [Kernels(each, self._device, None, self._spare, self._first_steady) for each in meshes]
+            self._turns[count] = [
+                Kernels(each, self._device, None, self._most_resident, self._first_steady) for each in meshes
+            ]
             for each in self._turns[count]:
                 each._compiled = self._compiled
         return self._turns[count]
@@ -165,7 +167,7 @@ class Kernels:
             bound, job_mesh = bind(call), self._job_mesh
             peers = {axis: job_mesh.group(axis, self._device) for axis in bound.exchange_axes(signature)}
             self._shards[key] = Shard(bound, signature, job_mesh.mesh, job_mesh.coordinate, peers)
-            self._shards[key].is_limited = self._spare is not None
+            self._shards[key].is_limited = self._most_resident is not None
         return self._shards[key]
 
     def result_shape(self, action: Compute) -> Shape:

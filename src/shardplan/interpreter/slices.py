@@ -76,18 +76,25 @@ def _add_rows(table: Tensor, grad: Tensor, ids: Tensor, padding: int) -> None:
 class Turns:
     """Under a memory limit, a turn reuses the pages of the last, as faulting them in again would take a third of it."""
 
-    def __init__(self, action: Sliced, kernels: Sequence[Sequence[Kernel]], mesh: Mesh, spare: int | None) -> None:
-        """`kernels` has those of each turn. `spare` is None unless freed memory must be given back."""
+    def __init__(
+        self, action: Sliced, kernels: Sequence[Sequence[Kernel]], mesh: Mesh, most_resident: int | None
+    ) -> None:
+        """`kernels` has those of each turn. Freed memory is given back so that the process stays under `most_resident`.
+
+        That is 0 or None if none need be.
+        """
         names = {register: at for at, register in enumerate((*action.takes, *action.totals))}
         self._positions = [names[register] for register in action.body.inputs]
-        self._loop, self._kernels, self._count = Loop(action.body, spare is not None), kernels, len(action.totals)
-        self._room = None if spare is None else loop_bytes(action, mesh, "cpu") + largest_in_turns(action, mesh) + spare
-        """By which resident memory may grow before freed memory is given back. One more tensor may come on top."""
+        self._loop, self._kernels, self._count = Loop(action.body, bool(most_resident)), kernels, len(action.totals)
+        self._ceiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        if most_resident:  # It is looked at between ops, so one more tensor may come on top.
+            most = most_resident - largest_in_turns(action, mesh)
+            self._ceiling = partial(ceiling.raised, loop_bytes(action, mesh, "cpu"), most)
 
     def __call__(self, *inputs: Any) -> Any:
         totals = [Total() for _ in range(self._count)]
         given = [*inputs, *totals]
-        with contextlib.nullcontext() if self._room is None else ceiling.raised(self._room):
+        with self._ceiling():
             for kernels in self._kernels:
                 self._loop.run(kernels, [given[at] for at in self._positions])
         results = [total.result() for total in totals]
