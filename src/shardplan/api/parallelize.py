@@ -46,6 +46,7 @@ from shardplan.ir.files import PathLike
 from shardplan.kernels.matmul.op import compile_products
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh, check_mesh
+from shardplan.planner.memory import kept_bytes
 from shardplan.planner.planning import mesh_shapes, replan_ops
 from shardplan.program.instructions import Fusion
 from shardplan.units import size_text
@@ -240,6 +241,7 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec, other
         replayed=replayed,
         limit=limit,
         most_resident=others + int(_SHARE_FOR_REUSE * (limit or 0)) if on_cpu else 0,
+        most_kept=kept_bytes(limit) if limit and on_cpu else 0,
         keeps_microbatches=bool(request.config.microbatches),
     )
 

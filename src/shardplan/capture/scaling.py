@@ -11,11 +11,11 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
+from shardplan.caches import size_cache
 from shardplan.capture.invocation import Invocation
 from shardplan.capture.meta import TensorMeta
 from shardplan.capture.traced import Tangents, Traced
@@ -69,12 +69,12 @@ class _Scale(NamedTuple):
         raise _OutOfProportion
 
 
-@lru_cache(maxsize=1 << 10)
+@size_cache(1 << 10)
 def _numbers(scale: _Scale, first: Shape, second: Shape, most_power: int = 1) -> Shape:
     return tuple([scale.number(x, y, most_power) for x, y in zip(first, second, strict=True)])
 
 
-@lru_cache(maxsize=1 << 10)
+@size_cache(1 << 10)
 def _spec(scale: _Scale, x: TensorSpec, y: TensorSpec) -> TensorSpec:
     if x.ndim != y.ndim or x.dtype != y.dtype or not x.numel:  # An empty slice may not be at another size.
         raise _OutOfProportion
@@ -99,7 +99,7 @@ def _argument(scale: _Scale, x: Any, y: Any) -> Any:
     raise _OutOfProportion
 
 
-@lru_cache(maxsize=1 << 10)
+@size_cache(1 << 10)
 def _call(scale: _Scale, x: Call, y: Call) -> Call:
     if x.op is not y.op or x.kwargs.keys() != y.kwargs.keys() or (x.op is aten.slice.Tensor and x.args[4:] > (1,)):
         raise _OutOfProportion

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from shardplan.caches import size_cache
 from shardplan.capture.tape import Entry, Tape
 from shardplan.capture.traced import Tangents, Traced
 from shardplan.ir.graph import Call, Graph, Node
@@ -100,7 +100,7 @@ def plain_outputs(tape: Tape) -> frozenset[int]:
     return frozenset(plain)
 
 
-@lru_cache(maxsize=1 << 10)
+@size_cache(1 << 10)
 def _sum_call(spec: TensorSpec) -> Call:
     return Call(aten.add.Tensor, (spec, spec), {}, (spec,))
 

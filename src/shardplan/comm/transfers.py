@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from shardplan.caches import size_cache
 from shardplan.comm.by_collectives import start_collective
 from shardplan.comm.by_messages import start_all_reduce, start_exchange
 from shardplan.comm.job import JobMesh
@@ -51,7 +51,7 @@ def start(job_mesh: JobMesh, transfers: Sequence[Transfer], shards: Sequence[Ten
     return start_exchange(transfers, boxes, group)
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def _transfers(
     shape: Shape, itemsize: int, source: Layout, target: Layout, mesh: Mesh, coordinate: Coordinate
 ) -> tuple[Transfer, ...]:

@@ -51,7 +51,7 @@ class Generation:
 
     def _steps_under(self, plan: PlanSpec) -> Steps:
         target = self._training.target._replace(limit=None, habits=None, replayed=False)
-        return Steps(plan, target, self._training.in_backward, reads_outputs=False)
+        return Steps(plan, target, self._training.library, self._training.in_backward, reads_outputs=False)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -80,7 +80,9 @@ class ParallelModel:
         self.job, self.checkpoint_writes = setup.target.job_mesh.job, checkpoint_writes
         self._workspace = _workspace(setup)
         self.observers = Observers(self.job, setup.target.device)
-        self.steps = Steps(plan, setup.target, self.observers.in_backward, reads_outputs=setup.padding is not None)
+        self.steps = Steps(
+            plan, setup.target, library, self.observers.in_backward, reads_outputs=setup.padding is not None
+        )
         self.generation = Generation(self.steps)
         self.alignments: Any = LRUCache(16)
         self.calls_to_compile = MOST_COMPILED if setup.compiled else 0

@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -19,11 +19,13 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
 
+from shardplan.caches import forget_sizes, size_cache
 from shardplan.capture import stitch
 from shardplan.capture.links import Links
 from shardplan.capture.meta import TensorMeta
 from shardplan.capture.tape import Tape
 from shardplan.capture.traced import Traced
+from shardplan.capture.writer import Library
 from shardplan.comm.agreement import digest
 from shardplan.engine.accumulating import Accumulation
 from shardplan.engine.template import Template, lower_under, working
@@ -46,6 +48,8 @@ MOST_TEMPLATES = 6
 """For one family."""
 _LEAST_WEIGHT = 300
 """A tape counts as at least so many entries."""
+_BYTES_AN_ENTRY = 3 << 10
+"""Of resident memory. A kernel, or an op of a graph that is lowered, counts as two entries."""
 _DIGEST, _OUTLINE, _SOURCE = attrgetter("traced.digest"), attrgetter("traced.outline"), attrgetter("meta", "layout")
 _TRACED, _WIRING = itemgetter(0), itemgetter(slice(1, None))
 
@@ -63,6 +67,8 @@ class Family:
         """The backward that a forward saves for."""
         self._last: stitch.Backward | None = None
         self.templates: list[Template] = []
+        self.is_used = False
+        """Since steps were last forgotten."""
         self._latest = tape
         ends = [(x.value, x.name) for x in tape.sources], [(x.value, *x[2:]) for x in tape.outputs]
         self.digest = hash((digest(repr(ends)), *((x.operands, x.region or 0, x.key or 0) for x in tape.entries)))
@@ -87,9 +93,13 @@ class Family:
 class Segment:
     """A tape that has been seen."""
 
-    def __init__(self, tape: Tape, family: Family) -> None:
-        self.tape, self.family = tape, family
+    def __init__(self, key: _Hashed, tape: Tape, family: Family) -> None:
+        self.key, self.tape, self.family = key, tape, family
         self.steps: dict[stitch.Backward, Step] = {}
+
+    @property
+    def weight(self) -> int:
+        return _weight(max(len(self.tape.entries), sum(step.weight for step in self.steps.values())))
 
     @cached_property
     def digest(self) -> int:
@@ -99,16 +109,20 @@ class Segment:
         return hash((self.family.digest, *map(_DIGEST, entries), *itertools.starmap(_digest_of, tensors)))
 
 
-@lru_cache(maxsize=1 << 10)
+@size_cache(1 << 10)
 def _digest_of(meta: TensorMeta, layout: Layout | None) -> int:
     return digest(repr((meta, layout)))
 
 
 class Steps:
-    def __init__(self, plan: PlanSpec, target: Target, in_backward: Callable[[bool], Any], reads_outputs: bool) -> None:
+    def __init__(
+        self, plan: PlanSpec, target: Target, library: Library, in_backward: Callable[[bool], Any], reads_outputs: bool
+    ) -> None:
         self.plan, self.device, self.in_backward = plan, target.device, in_backward
-        self.job_mesh = target.job_mesh
-        self._segments = LRUCache[Tape, Segment](MOST_ENTRIES, lambda each: _weight(len(each.tape.entries)))
+        self.job_mesh, self.library = target.job_mesh, library
+        self._added = self._last_added = 0
+        """The weight of the steps that were made since any were last forgotten, and that of the latest."""
+        self._segments = LRUCache[_Hashed, Segment](MOST_ENTRIES, lambda each: each.weight)
         self._families = LRUCache[Any, Family](2 * MOST_ENTRIES, lambda each: each.weight)
         self.unsummed, self.accumulation = Unsummed(self.job_mesh, self.device), Accumulation(plan)
         self.habits = Habits(reads_outputs=reads_outputs)
@@ -126,13 +140,39 @@ class Steps:
 
     def segment(self, tape: Tape) -> Segment:
         key = _Hashed(tape)
-        found = self._segments.get(key)  # type: ignore[call-overload]
+        found = self._segments.get(key)
         if found is None:
+            if 0 < self.target.most_kept < (self._added + self._last_added) * _BYTES_AN_ENTRY:
+                self._forget(tape)
             outline = _Hashed(_outline(tape))
             family = self._families.get(outline) or self._families.setdefault(outline, Family(tape))
             key.items = tape = family.sharing(tape)
-            found = self._segments[key] = Segment(tape, family)  # type: ignore[index]
+            found = self._segments[key] = Segment(key, tape, family)
+        found.family.is_used = True
         return found
+
+    def _forget(self, coming: Tape) -> None:
+        """All but the latest template of each family that is in use."""
+        tapes = [coming]
+        for outline, family in list(self._families.items()):
+            if family.is_used:
+                family.templates, family.is_used = family.templates[:1], False
+                tapes += [each.tape for each in family.templates]
+            else:
+                del self._families[outline]
+        kept, calls = set(map(id, tapes)), {entry.traced for tape in tapes for entry in tape.entries}
+        for key in [key for key, each in self._segments.items() if id(each.tape) not in kept]:
+            del self._segments[key]
+        for call in [call for call, traced in self.library.items() if traced not in calls]:
+            del self.library[call]
+        forget_sizes()
+        self._added = 0
+
+    def _add(self, segment: Segment, template: Template) -> Step:
+        step = segment.steps[segment.family.usual] = Step(self, segment, template)
+        self._segments[segment.key], self._last_added = segment, segment.weight  # It weighs more now.
+        self._added += self._last_added
+        return step
 
     def known_step(self, segment: Segment, may_resize: bool) -> Step | None:
         """A step that needs no lowering."""
@@ -140,7 +180,7 @@ class Steps:
         if family.usual not in segment.steps and may_resize:
             for template in (each for each in family.templates if each.which == family.usual and each.growth):
                 with contextlib.suppress(CantResize):
-                    segment.steps[family.usual] = Step(self, segment, template)
+                    self._add(segment, template)
                     _log.info("resized a segment of %d torch calls", len(segment.tape.entries))
                     break
         return segment.steps.get(family.usual)
@@ -153,8 +193,7 @@ class Steps:
             target = self.target._replace(fusion=fusion, replayed=compiled and self.target.replayed)
             template = Template(segment.tape, segment.digest, family.usual, self.plan, target, self.fitted_to)
             family.templates = [template, *family.templates[: MOST_TEMPLATES - 1]]
-            segment.steps[family.usual] = step = Step(self, segment, template)
-        return step
+            return self._add(segment, template)
 
 
 class _Hashed:
@@ -182,7 +221,7 @@ def _outline(tape: Tape) -> tuple[Any, ...]:
     return sources, entries, tuple((value, meta.outline, *rest) for value, meta, *rest in tape.outputs)
 
 
-@lru_cache(maxsize=1 << 10)
+@size_cache(1 << 10)
 def _unblocked(layout: Layout | None) -> tuple[Any, ...] | None:
     return layout and tuple(sbp.dim if type(sbp) is S else sbp for sbp in layout)
 
@@ -211,6 +250,7 @@ class Step:
         repeats = self.tape is template.tape
         self.forward = template.forward.bound(self._resizing, self._kernels, repeats)
         self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels, repeats)}
+        self.weight = 2 * (self._kernels.count + len(stitched.graph.nodes) * repeats)
 
     def _same_sizes(self) -> Resizing:
         return Resizing(self._plan.mesh, self._plan.machine)

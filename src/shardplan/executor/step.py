@@ -102,6 +102,8 @@ class Target(NamedTuple):
     """The memory limit, if the user gave one."""
     most_resident: int = 0
     """Under that limit on CPU, the size of the process up to which a loop may keep freed memory."""
+    most_kept: int = 0
+    """Under that limit on CPU, the bytes that the steps for other sizes may take."""
     keeps_microbatches: bool = False
     """Whether the user gave their number."""
     habits: Habits | None = None

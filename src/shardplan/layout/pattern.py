@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from shardplan.caches import size_cache
 from shardplan.errors import ShardplanError
 from shardplan.layout.shards import Shape
 
@@ -29,7 +29,7 @@ class Fit(NamedTuple):
         return [name for name in self.sizes if name in words or (name.startswith(ELLIPSIS) and ELLIPSIS in words)]
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def _parse(side: str) -> tuple[tuple[Dim, ...], ...]:
     return tuple(
         tuple(tuple((product or name).split()) for product, name in _TOKEN.findall(entry)) for entry in side.split(",")

@@ -9,9 +9,9 @@ import heapq
 import math
 from collections.abc import Iterator
 from enum import Enum
-from functools import lru_cache
 from typing import NamedTuple
 
+from shardplan.caches import size_cache
 from shardplan.layout.machine import NOMINAL, MachineSpec
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.sbp import SBP, B, Layout, P, S
@@ -79,7 +79,7 @@ _SHRINKING_FIRST = (
 )
 
 
-@lru_cache(maxsize=1 << 17)
+@size_cache(1 << 17)
 def route(
     shape: Shape,
     itemsize: int,
@@ -142,7 +142,7 @@ def _direct_route(shape: Shape, itemsize: int, layout: Layout, goal: Layout, mes
     return Route(tuple(steps), sum(step.time for step in steps))
 
 
-@lru_cache(maxsize=1 << 15)
+@size_cache(1 << 15)
 def _moves(
     shape: Shape,
     itemsize: int,
@@ -195,7 +195,7 @@ def _names(shape: Shape, layout: Layout, options: tuple[SBP, ...], mesh: Mesh) -
                 yield renamed
 
 
-@lru_cache(maxsize=1 << 17)
+@size_cache(1 << 17)
 def _step(
     shape: Shape, itemsize: int, source: Layout, axis: int, new: SBP, mesh: Mesh, machine: MachineSpec
 ) -> RouteStep | None:

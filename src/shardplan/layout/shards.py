@@ -7,9 +7,9 @@ in the order of the axes. Axes may also name pieces that don't overlap, as with 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from shardplan.caches import size_cache
 from shardplan.errors import ShardplanError
 from shardplan.layout.mesh import Coordinate, Mesh
 from shardplan.layout.sbp import B, Layout, On, S, Unsplit
@@ -82,7 +82,7 @@ def grid_of(shape: Shape, sbps: Iterable[S | Unsplit]) -> Grid:
     return grid
 
 
-@lru_cache(maxsize=1 << 16)
+@size_cache(1 << 16)
 def local_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Coordinate | None = None) -> Shape:
     """The shape of a rank's shard. Without a coordinate it is the largest, which is rank 0's but for `On`."""
     grid = grid_of(shape, layout)
@@ -92,7 +92,7 @@ def local_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinate: Coordinate
     return tuple(local)
 
 
-@lru_cache(maxsize=1 << 16)
+@size_cache(1 << 16)
 def canonical(shape: Shape, layout: Layout, mesh: Mesh) -> Layout:
     """The simplest name for the same shards: `inner` makes no difference to a split that is even."""
     result = list(layout)
@@ -110,7 +110,7 @@ def canonical(shape: Shape, layout: Layout, mesh: Mesh) -> Layout:
     return tuple(result)
 
 
-@lru_cache(maxsize=1 << 14)
+@size_cache(1 << 14)
 def normalized(shape: Shape, layout: Layout, mesh: Mesh) -> Layout:
     """A form of `layout` that is equal for layouts with equal shards: canonical, and B on axes of one rank."""
     return canonical(shape, tuple(B if n == 1 else sbp for sbp, n in zip(layout, mesh.shape, strict=True)), mesh)

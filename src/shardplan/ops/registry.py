@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from shardplan._torch import schema
 from shardplan._torch.schema import Op
+from shardplan.caches import size_cache
 from shardplan.errors import ShardplanError
 from shardplan.ir.graph import Call, specs_in
 from shardplan.layout.pattern import fit
@@ -116,7 +116,7 @@ def declared_rule(call: Call, named: Mapping[str, Any]) -> Rule | None:
     return entry.function(*list(named.values())[: len(entry.parameters)], **keywords)
 
 
-@lru_cache(maxsize=1 << 13)
+@size_cache(1 << 13)
 def bind(call: Call) -> BoundRule:
     """The rule for `call`, fitted to its shapes. An op without one gets a rule that splits nothing."""
     named = schema.named_arguments(call.op, call.args, call.kwargs)

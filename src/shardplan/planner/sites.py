@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import lru_cache
 
+from shardplan.caches import size_cache
 from shardplan.ir.graph import Graph, Node
 from shardplan.ir.names import blocks_around
 from shardplan.layout.pattern import fit
@@ -120,14 +120,14 @@ def _op_sites(graph: Graph) -> list[Site]:
     return sites
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def _unnumbered(module: str) -> str:
     """A module's name without the numbers of the blocks that it is in. A number at the end is a layer's, and stays."""
     numbers = {block.count(".") for block in blocks_around(module) if block != module}
     return ".".join("*" if at in numbers else part for at, part in enumerate(module.split(".")))
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def _identity(spec: TensorSpec, operands: int) -> BoundRule:
     rule = Rule("..." * operands + " -> ...", split="...", kind="view")
     return BoundRule(rule, fit(rule.pattern, [spec.shape] * operands, [spec.shape], {}), [spec] * operands, [spec])

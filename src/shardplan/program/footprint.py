@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
+from shardplan.caches import size_cache
 from shardplan.comm.transfer import HALF
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.rule import shard_bytes
@@ -63,7 +63,7 @@ def _made_bytes(program: Program, mesh: Mesh) -> dict[Register, int]:
     return sizes
 
 
-@lru_cache(maxsize=1 << 14)
+@size_cache(1 << 14)
 def _result_bytes(action: Compute | Convert | Upload, mesh: Mesh) -> tuple[int, ...]:
     sizes = [shard_bytes(*each, mesh) for each in ports(action)[1]]
     if isinstance(action, Compute) and sizes:

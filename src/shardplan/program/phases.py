@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
+from shardplan.caches import size_cache
 from shardplan.ir.graph import Graph
 from shardplan.layout.mesh import Mesh
 from shardplan.ops.registry import aten, bind
@@ -145,7 +145,7 @@ def _cheap(
     return found
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def _is_cheap(action: Compute) -> bool:
     bound = bind(action.call)
     is_local = bool(bound.rule.pattern) and not bound.exchange_axes(action.signature)

@@ -9,10 +9,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, cast
 
 from shardplan._torch import schema
+from shardplan.caches import size_cache
 from shardplan.ir.graph import Call, Graph, specs_in
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh
@@ -215,7 +215,7 @@ class Resizing:
         return Convert(spec, old.order, steps[0], old.overlapped)
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def _ends(call: Call, signature: Signature, mesh: Mesh) -> tuple[list[tuple[TensorSpec, Layout]], bool]:
     """How an op's operands and results lie, and whether it is a view."""
     bound = bind(call)

@@ -17,9 +17,10 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
+from shardplan.caches import size_cache
 from shardplan.comm.by_collectives import table_bytes
 from shardplan.comm.transfer import Transfer
 from shardplan.layout.mesh import Mesh
@@ -65,7 +66,7 @@ def staging_bytes(start: Start, mesh: Mesh, device_type: str) -> int:
     return int(step.sent) if packed or has_terms else 0
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def _transfer(convert: Convert, mesh: Mesh) -> Transfer:
     """Rank 0's."""
     return convert.transfer(mesh, mesh.coordinate(0))

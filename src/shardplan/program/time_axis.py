@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
+from shardplan.caches import size_cache
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.routes import RouteStep, StepKind
 from shardplan.layout.rule import TensorSpec
@@ -42,7 +42,7 @@ def cut_for(action: Action, position: int, sbp: S, mesh: Mesh) -> Cut | None:
     return _op_cut(action, position, sbp, mesh) if isinstance(action, Compute) else None
 
 
-@lru_cache(maxsize=1 << 14)
+@size_cache(1 << 14)
 def _op_cut(action: Compute, position: int, sbp: S, mesh: Mesh) -> Cut | None:
     bound, old = bind(action.call), action.signature
     if action.draw is not None and action.call.op not in BY_POSITION:  # Its numbers would depend on the slices.
@@ -72,7 +72,7 @@ def _cut_of(action: Compute, choices: tuple[Choice, ...]) -> Cut:
     return Cut(sbps[:count] + (B,) * (action.draw is not None), sbps[count:], choices)
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def _conversion_cut(action: Convert, sbp: S, mesh: Mesh) -> Cut | None:
     shape, step = action.spec.shape, action.step
     ends = []
@@ -128,7 +128,7 @@ def _follows_its_rule(action: Compute, mesh: Mesh) -> bool:
     return bind(action.call).signature(action.signature.choices, mesh) == action.signature
 
 
-@lru_cache(maxsize=1 << 14)
+@size_cache(1 << 14)
 def in_turns(action: Action, cut: Cut, mesh: Mesh) -> Action:
     """What each turn does. `mesh` has the time axis."""
     if isinstance(action, Compute):

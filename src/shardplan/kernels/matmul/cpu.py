@@ -10,11 +10,12 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from shardplan.caches import size_cache
 from shardplan.kernels.code import REAL, Array, Code, Value, Variable, first_lanes, minimum, transposed, where
 from shardplan.kernels.jit import Kernel, Launch, threads_for
 from shardplan.kernels.matmul.op import are_dot_products
@@ -212,7 +213,7 @@ def _run(launch: Launch, out: Tensor, addend: Tensor, a: Tensor, b: Tensor) -> N
     launch(out, addend, a, b, _kept.buffers)
 
 
-@lru_cache(maxsize=1 << 10)
+@size_cache(1 << 10)
 def _launch(
     lanes: int, shape: Shape, k: int, strides: tuple[Shape, ...], offsets: Shape, has_addend: bool, threads: int
 ) -> Launch:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, cast
 
 import torch
 
 from shardplan._torch import schema
+from shardplan.caches import size_cache
 from shardplan.ir.graph import Call, specs_in
 from shardplan.kernels.rows.group import DTYPES, LEAST_WIDTH, Row, may_cut
 from shardplan.layout.rule import TensorSpec
@@ -61,7 +61,7 @@ POINTWISE: dict[Any, Callable[..., Row]] = {
 SUMS = aten.sum.dim_IntList, aten.mean.dim
 
 
-@lru_cache(maxsize=1 << 12)
+@size_cache(1 << 12)
 def kind_of(call: Call, signature: Signature) -> str | None:
     """How an op that is no view treats its rows, or None if it can't be part of a row kernel."""
     op = call.op
