@@ -12,6 +12,7 @@ from shardplan.kernels.bags import BAGS, BAGS_BACKWARD
 from shardplan.kernels.cross_entropy.op import LOGITS_GRADIENT
 from shardplan.layout.mesh import Mesh
 from shardplan.layout.rule import shard_bytes
+from shardplan.ops.registry import aten
 from shardplan.planner.staged_memory import course_of
 from shardplan.program.footprint import Span, curve_of, hidden_bytes, largest_in_turns, spans_of
 from shardplan.program.instructions import (
@@ -40,6 +41,8 @@ _HOST_BYTES_A_KERNEL = 6 << 10
 """What each distinct action of a loop adds to that in each turn."""
 _LLVM_BYTES = 80 << 20
 """What compiling a tuned CPU kernel adds to that. Products are compiled before the first step, and don't count."""
+_CONVOLUTION_BYTES = 24 << 20
+"""What oneDNN's code and its kernels add to that."""
 _SHARE_KEPT, _LEAST_KEPT = 1 / 32, 16 << 20
 _GAPS_ON_GPU = 0.16
 """What torch's caching allocator reserves beyond the tensors, as a share of those; see tests/test_fake_cuda.py."""
@@ -220,6 +223,7 @@ def _memory(
         unreturned = 2 * max((largest_in_turns(*each) for each in loops), default=0)  # See `Turns`.
         reserved += _HOST_BYTES_A_KERNEL * turns + unreturned
         reserved += _HOST_BYTES_AN_OP * len(graph.nodes) + _LLVM_BYTES * tuned
+        reserved += _CONVOLUTION_BYTES * (aten.convolution.default in ops)
         reserved += kept_bytes(reserved + sum(parts.values()))
     if plan.machine.device == "cuda":
         parts[GAPS] = int((_GAPS_IN_SLICES if plan.is_sliced else _GAPS_ON_GPU) * sum(parts.values()))
