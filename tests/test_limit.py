@@ -225,3 +225,17 @@ def test_the_hosts_memory_is_the_last_resort():
     assert plans[0].step_time < plans[1].step_time < plans[2].step_time
     with pytest.raises(sp.NoPlanFits):
         sp.plan(model, x, mesh=sp.Mesh(1), machine=dataclasses.replace(h100, host_memory=1 << 30), memory_limit="14GiB")
+
+
+def test_the_share_of_the_peak_counts_half_of_causal_attention():
+    class Attends(nn.Linear):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(y := super().forward(x), y, y, is_causal=self.is_causal).sum()
+
+    def time_at_peak(is_causal):
+        with torch.device("meta"):
+            model, x = Attends(8, 8), torch.empty(1, 1, 1 << 16, 8)
+        model.is_causal = is_causal
+        return sp.plan(model, x, mesh=sp.Mesh(1), machine=sp.Machine()).forecast.time_at_peak
+
+    assert time_at_peak(True) == pytest.approx(time_at_peak(False) / 2, rel=0.01)

@@ -212,4 +212,4 @@ def test_memory_is_set_aside_for_a_kernel_that_a_step_compiles():
         plan = sp.plan(model, batch, mesh=Mesh(2), machine=sp.Machine(reserved_memory=2**20))
         return plan.peak_parts["the process itself"]
 
-    assert set_aside(Peaks) - set_aside(nn.Linear) > 80 * 2**20 > set_aside(nn.Linear)
+    assert set_aside(nn.Linear) < 2 * 2**20 < 80 * 2**20 < set_aside(Peaks)

@@ -46,7 +46,6 @@ from shardplan.ir.files import PathLike
 from shardplan.kernels.matmul.op import compile_products
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh, check_mesh
-from shardplan.planner.memory import kept_bytes
 from shardplan.planner.planning import mesh_shapes, replan_ops
 from shardplan.program.instructions import Fusion
 from shardplan.units import size_text
@@ -57,6 +56,8 @@ _COMPILER_BYTES = 80 << 20
 """What importing torch's compiler adds to resident memory."""
 _SHARE_FOR_REUSE = 7 / 8
 """Of the limit, up to which freed memory is kept. The rest is for what no forecast sees, such as a script's imports."""
+_SHARE_KEPT, _LEAST_KEPT = 1 / 32, 16 << 20
+"""Of the limit, for the steps at other sizes."""
 _ROOM_FOR_GRAPHS = 3
 """The CUDA graphs of a forward and a backward each keep their memory, and a step that can't use them needs its own."""
 _STAGES = ("capturing the model", "measuring the machine", "searching for a plan", "sharding the parameters")
@@ -241,7 +242,7 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec, other
         replayed=replayed,
         limit=limit,
         most_resident=others + int(_SHARE_FOR_REUSE * (limit or 0)) if on_cpu else 0,
-        most_kept=kept_bytes(limit) if limit and on_cpu else 0,
+        most_kept=max(int(_SHARE_KEPT * limit), _LEAST_KEPT) if limit and on_cpu else 0,
         keeps_microbatches=bool(request.config.microbatches),
     )
 

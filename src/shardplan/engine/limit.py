@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class Fit(NamedTuple):
     """With the slices and the recomputation for one graph."""
     growth: float
     """The factor by which its tensors may grow within the limit."""
+    room: float = math.inf
+    """The bytes of the limit that it leaves."""
 
 
 def fit(step: LoweredStep, plan: PlanSpec, target: Target, deferrable: Collection[int], accumulates: bool) -> Fit:
@@ -37,10 +40,10 @@ def fit(step: LoweredStep, plan: PlanSpec, target: Target, deferrable: Collectio
     limit = target.limit
     most, graph = limit or plan.memory_limit, step.graph
     if not most:
-        return Fit(plan, float("inf"))
+        return Fit(plan, math.inf)
     everything = sum(spec.numel * spec.dtype.itemsize for spec in graph.values)
     if (growth := (most - plan.forecast.peak_memory) / max(2 * everything, 1)) >= 1:
-        return Fit(plan, (growth + 1) / 2)
+        return Fit(plan, (growth + 1) / 2, most - plan.forecast.peak_memory)
     pricing = Pricing(plan.mesh, plan.machine, Config(optimizer=plan.optimizer), RETURNED_EVERY if limit else None)
     draft = Draft(plan, step, sites_of(graph), pricing, deferrable, accumulates)
     found = fitted(draft, most, target.keeps_microbatches)
@@ -48,9 +51,10 @@ def fit(step: LoweredStep, plan: PlanSpec, target: Target, deferrable: Collectio
     if forecast.peak_memory <= most * _SLACK:
         resting = min(resting_bytes(step, plan), forecast.peak_memory - 1)
         _log.info("a call needs %s, in %d microbatch(es)", size_text(forecast.peak_memory), found.microbatches)
-        return Fit(found, max(1.0, (most - resting) / (forecast.peak_memory - resting)))
+        growth = max(1.0, (most - target.most_kept - resting) / (forecast.peak_memory - resting))
+        return Fit(found, growth, most - forecast.peak_memory)
     if limit is None:
-        return Fit(plan, float("inf"))
+        return Fit(plan, math.inf)
     held = ", beside the gradients that it adds to" if accumulates else ""
     raise NoPlanFits(
         f"This call needs {size_text(forecast.peak_memory)} a rank at {forecast.peak_at}{held}, however it is sliced, "

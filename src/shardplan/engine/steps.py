@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter, itemgetter
@@ -46,8 +47,8 @@ MOST_ENTRIES = 150_000
 """Of all the tapes whose steps are kept. As many again are kept with their graphs."""
 MOST_TEMPLATES = 6
 """For one family."""
-_LEAST_WEIGHT = 300
-"""A tape counts as at least so many entries."""
+_LEAST_WEIGHT, _LEAST_IN_FAMILY = 300, 25
+"""A tape counts as at least so many entries: with its step, and with its graph."""
 _BYTES_AN_ENTRY = 3 << 10
 """Of resident memory. A kernel, or an op of a graph that is lowered, counts as two entries."""
 _DIGEST, _OUTLINE, _SOURCE = attrgetter("traced.digest"), attrgetter("traced.outline"), attrgetter("meta", "layout")
@@ -62,13 +63,11 @@ class Family:
     """The tapes that differ in sizes and numbers alone."""
 
     def __init__(self, tape: Tape) -> None:
-        self.links, self.weight = Links(tape), _weight(3 * len(tape.entries))
+        self.links, self.weight = Links(tape), 3 * max(len(tape.entries), _LEAST_IN_FAMILY)
         self.usual = self.links.likely_backward()
         """The backward that a forward saves for."""
         self._last: stitch.Backward | None = None
         self.templates: list[Template] = []
-        self.is_used = False
-        """Since steps were last forgotten."""
         self._latest = tape
         ends = [(x.value, x.name) for x in tape.sources], [(x.value, *x[2:]) for x in tape.outputs]
         self.digest = hash((digest(repr(ends)), *((x.operands, x.region or 0, x.key or 0) for x in tape.entries)))
@@ -122,8 +121,11 @@ class Steps:
         self.job_mesh, self.library = target.job_mesh, library
         self._added = self._last_added = 0
         """The weight of the steps that were made since any were last forgotten, and that of the latest."""
+        self._room: float = target.most_kept or math.inf
+        """The bytes that they may take."""
         self._segments = LRUCache[_Hashed, Segment](MOST_ENTRIES, lambda each: each.weight)
-        self._families = LRUCache[Any, Family](2 * MOST_ENTRIES, lambda each: each.weight)
+        most = 2 * min(target.most_kept // _BYTES_AN_ENTRY or MOST_ENTRIES, MOST_ENTRIES)
+        self._families = LRUCache[Any, Family](most, lambda each: min(each.weight, most // 2))
         self.unsummed, self.accumulation = Unsummed(self.job_mesh, self.device), Accumulation(plan)
         self.habits = Habits(reads_outputs=reads_outputs)
         self.fitted_to = dataclasses.replace(self.habits)
@@ -142,24 +144,20 @@ class Steps:
         key = _Hashed(tape)
         found = self._segments.get(key)
         if found is None:
-            if 0 < self.target.most_kept < (self._added + self._last_added) * _BYTES_AN_ENTRY:
+            if self._added and (self._added + self._last_added) * _BYTES_AN_ENTRY > self._room:
                 self._forget(tape)
             outline = _Hashed(_outline(tape))
             family = self._families.get(outline) or self._families.setdefault(outline, Family(tape))
             key.items = tape = family.sharing(tape)
             found = self._segments[key] = Segment(key, tape, family)
-        found.family.is_used = True
         return found
 
     def _forget(self, coming: Tape) -> None:
-        """All but the latest template of each family that is in use."""
+        """All but the latest template of each family."""
         tapes = [coming]
-        for outline, family in list(self._families.items()):
-            if family.is_used:
-                family.templates, family.is_used = family.templates[:1], False
-                tapes += [each.tape for each in family.templates]
-            else:
-                del self._families[outline]
+        for family in list(self._families.values()):
+            del family.templates[1:]
+            tapes += [each.tape for each in family.templates]
         kept, calls = set(map(id, tapes)), {entry.traced for tape in tapes for entry in tape.entries}
         for key in [key for key, each in self._segments.items() if id(each.tape) not in kept]:
             del self._segments[key]
@@ -193,6 +191,7 @@ class Steps:
             target = self.target._replace(fusion=fusion, replayed=compiled and self.target.replayed)
             template = Template(segment.tape, segment.digest, family.usual, self.plan, target, self.fitted_to)
             family.templates = [template, *family.templates[: MOST_TEMPLATES - 1]]
+            self._room = min(self._room, template.room) if target.most_kept else math.inf
             return self._add(segment, template)
 
 

@@ -67,7 +67,7 @@ class Template:
         if habits.reads_outputs:
             with contextlib.suppress(NoPlanFits):  # Unless this call's are too large; it may not read them.
                 fitted, deferrable = fit(step, plan, target, (), self._accumulates), []
-        plan, growth = fitted or fit(step, plan, target, deferrable, self._accumulates)
+        plan, growth, self.room = fitted or fit(step, plan, target, deferrable, self._accumulates)
         self._deferrable = deferrable
         self.kernels = target.kernels(first_steady=int(plan.stages > 1))
         self.growth, self._is_sliced = 0.0 if plan.defers_outputs else growth, plan.is_sliced

@@ -103,7 +103,7 @@ class Target(NamedTuple):
     most_resident: int = 0
     """Under that limit on CPU, the size of the process up to which a loop may keep freed memory."""
     most_kept: int = 0
-    """Under that limit on CPU, the bytes that the steps for other sizes may take."""
+    """Under that limit on CPU, the bytes that the steps for other sizes may take, if the tensors leave them."""
     keeps_microbatches: bool = False
     """Whether the user gave their number."""
     habits: Habits | None = None

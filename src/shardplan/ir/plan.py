@@ -34,7 +34,7 @@ class Forecast:
     """How the batch, the sequence, heads, a layer's features, experts and the weights are split, in words."""
     time_at_peak: Number = 0.0
     """Seconds that the model's matmuls and convolutions would take at the peak rate of all ranks. Nothing recomputed
-    counts, and causal attention counts in full."""
+    counts, and causal attention counts half."""
     remote_bytes: Number = 0.0
     """What a rank sends in a step in the collectives whose groups span machines."""
     compute_time: Number = 0.0

@@ -43,7 +43,6 @@ _LLVM_BYTES = 80 << 20
 """What compiling a tuned CPU kernel adds to that. Products are compiled before the first step, and don't count."""
 _CONVOLUTION_BYTES = 24 << 20
 """What oneDNN's code and its kernels add to that."""
-_SHARE_KEPT, _LEAST_KEPT = 1 / 32, 16 << 20
 _GAPS_ON_GPU = 0.16
 """What torch's caching allocator reserves beyond the tensors, as a share of those; see tests/test_fake_cuda.py."""
 _GAPS_IN_SLICES = 0.27
@@ -55,11 +54,6 @@ class Memory(NamedTuple):
     at: str
     parts: dict[str, int]
     curve: dict[str, tuple[int, ...]]
-
-
-def kept_bytes(total: int) -> int:
-    """Of a rank's memory on CPU, for the programs at other sizes than the example's."""
-    return max(int(_SHARE_KEPT * total), _LEAST_KEPT)
 
 
 def sizer(step: LoweredStep) -> Callable[[Register], int]:
@@ -224,7 +218,6 @@ def _memory(
         reserved += _HOST_BYTES_A_KERNEL * turns + unreturned
         reserved += _HOST_BYTES_AN_OP * len(graph.nodes) + _LLVM_BYTES * tuned
         reserved += _CONVOLUTION_BYTES * (aten.convolution.default in ops)
-        reserved += kept_bytes(reserved + sum(parts.values()))
     if plan.machine.device == "cuda":
         parts[GAPS] = int((_GAPS_IN_SLICES if plan.is_sliced else _GAPS_ON_GPU) * sum(parts.values()))
     # A small model also touches less of the libraries.

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from shardplan._torch import schema
 from shardplan.ir.graph import Graph
 from shardplan.ir.plan import PlanSpec
 from shardplan.layout.mesh import Mesh
@@ -28,7 +29,7 @@ def summary(
     shape = first.shape if first else ()
     products = [x for x in zip(sites, signatures, strict=True) if x[0].bound.is_product]
     machine = plan.machine
-    work = {site.index: _whole_work(site) for site, _ in products}
+    work = {site.index: _whole_work(graph, site) for site, _ in products}
     gain = {
         site.index: machine.half_precision_gain if site.bound.inputs[0].dtype.itemsize == 2 else 1
         for site, _ in products
@@ -46,10 +47,12 @@ def summary(
     }
 
 
-def _whole_work(site: Site) -> float:
+def _whole_work(graph: Graph, site: Site) -> float:
     signature = site.bound.signature((None,), alone := Mesh(1))
     assert signature is not None
-    return site.bound.work(signature, alone)
+    call = graph.nodes[site.index].call
+    is_causal = schema.named_arguments(call.op, call.args, call.kwargs).get("is_causal")
+    return site.bound.work(signature, alone) / (2 if is_causal else 1)
 
 
 def _splits(
