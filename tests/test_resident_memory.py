@@ -18,6 +18,8 @@ import shardplan as sp
 from shardplan.comm.outbox import Outbox, return_outbox_pages
 from shardplan.engine import steps
 from shardplan.host.memory import resident_bytes, return_freed_memory
+from shardplan.host.processor import vector_lanes
+from shardplan.kernels.library import cpu_kernels
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs Linux's memory maps")
 MIB = 1 << 20
@@ -72,6 +74,24 @@ def many_lengths():
 
 def test_new_lengths_leave_little_behind(new_ranks):
     new_ranks(2).run(many_lengths)
+
+
+def split_loss():
+    ids = torch.randint(8000, (4, 64))
+    batch, pins = {"input_ids": ids, "labels": ids}, {"lm_head.weight": sp.S(0)}
+    both = pair(decoder(8000, 16), batch, memory_limit="1GiB", strategy="tensor", pins=pins, machine=SLOW_CORES)
+    kernel = cpu_kernels("rows").over_rows
+    with (
+        mock.patch.object(kernel, "write", side_effect=AssertionError("it compiles"), __name__="over_rows"),
+        mock.patch.object(kernel, "prepare", wraps=kernel.prepare) as launches,
+    ):
+        assert_same_step(*both, batch)
+    return launches.call_count
+
+
+@pytest.mark.skipif(not vector_lanes(), reason="needs AVX2")
+def test_the_kernels_of_a_loss_are_compiled_before_the_steps(new_ranks):
+    assert new_ranks(2).run(split_loss) == [3, 3]
 
 
 def test_an_unread_message_outlasts_the_return_of_pages():

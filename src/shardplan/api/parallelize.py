@@ -43,6 +43,7 @@ from shardplan.host.memory import resident_bytes, return_freed_memory, return_li
 from shardplan.host.processor import vector_lanes
 from shardplan.ir.config import Config, config_from
 from shardplan.ir.files import PathLike
+from shardplan.kernels.cross_entropy.op import compile_loss
 from shardplan.kernels.matmul.op import compile_products
 from shardplan.layout.machine import MachineSpec
 from shardplan.layout.mesh import Mesh, check_mesh
@@ -251,6 +252,7 @@ def _shard(model: nn.Module, request: _Request, plan: Plan, target: Target) -> N
     if target.returns_memory:
         residence.is_tight = True
         compile_products()
+        compile_loss()
         return_library_pages("llvm")  # Measuring the machine has touched both.
         return_outbox_pages()
         return_freed_memory()

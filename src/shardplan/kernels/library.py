@@ -44,9 +44,9 @@ def is_plain_float32(x: Tensor) -> bool:
     return x.dtype is torch.float32 and is_plain(x)
 
 
-def runs_optional_kernels() -> bool:
-    """Those that are compiled in the middle of a step, for which a memory limit has no room."""
-    return bool(vector_lanes()) and not residence.is_tight and nothing_watches()
+def runs_optional_kernels(is_compiled_ahead: bool = False) -> bool:
+    """A memory limit has no room for compiling one in the middle of a step."""
+    return bool(vector_lanes()) and (is_compiled_ahead or not residence.is_tight) and nothing_watches()
 
 
 def runs_triton(x: Tensor) -> bool:

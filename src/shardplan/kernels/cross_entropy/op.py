@@ -13,12 +13,14 @@ from torch import Tensor
 
 from shardplan._torch.bindings import is_unwatched
 from shardplan.kernels.library import define, runs_triton
-from shardplan.kernels.rows.group import by_rows, suits
+from shardplan.kernels.rows.group import LEAST_ENTRIES, by_rows, suits
 from shardplan.layout.rule import Rule, TensorSpec
 from shardplan.ops.indexing import own_indices
 from shardplan.ops.kernel import Shard
+from shardplan.ops.notation import faster
 from shardplan.ops.registry import kernel_overrides, rule
 from shardplan.ops.samples import fractions, integers, sample
+from shardplan.ops.softmax import less_both, top_and_log_sum
 
 _CHUNK = 1 << 17
 """Entries that stay in a CPU's cache from pass to pass."""
@@ -49,7 +51,7 @@ def _at_once(logs: Tensor, scales: Tensor, labels: Tensor) -> Tensor:
 
 
 def _on_cpu(logs: Tensor, scales: Tensor, labels: Tensor) -> Tensor:
-    if suits(logs, scales):
+    if suits(logs, scales, of_loss=True):
         (result,) = by_rows(lambda logs, scale: [logs.apply("exp") * scale], logs, scales)
     else:
         result = _in_chunks(logs, scales)
@@ -66,6 +68,13 @@ def _in_chunks(logs: Tensor, scales: Tensor) -> Tensor:
         else:
             torch.mul(part.to(wide, copy=True).exp_(), own, out=out)
     return result
+
+
+def compile_loss() -> None:
+    """The CPU's kernels for this gradient and for a split log-softmax, which serve any sizes."""
+    logs, column = (torch.zeros(2, width, dtype=torch.float32, device="cpu") for width in (LEAST_ENTRIES, 1))
+    faster(less_both)(logs, *faster(top_and_log_sum)(logs, 1))
+    _on_cpu(logs, column, column.long())
 
 
 LOGITS_GRADIENT = define(

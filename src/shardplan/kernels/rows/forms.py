@@ -13,7 +13,7 @@ from shardplan.ops.registry import kernel_overrides
 
 
 def _top_and_log_sum(x: Tensor, dim: int) -> list[Tensor]:
-    if dim % x.ndim != x.ndim - 1 or not suits(x):
+    if dim % x.ndim != x.ndim - 1 or not suits(x, of_loss=True):
         return softmax.top_and_log_sum(x, dim)
 
     def formula(x: Row) -> tuple[Row, Row]:
@@ -25,7 +25,7 @@ def _top_and_log_sum(x: Tensor, dim: int) -> list[Tensor]:
 
 
 def _less_both(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    if not suits(x, first, second):
+    if not suits(x, first, second, of_loss=True):
         return softmax.less_both(x, first, second)
     return by_rows(lambda x, first, second: [x - first - second], x, first, second)[0]
 

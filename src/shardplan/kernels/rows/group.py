@@ -139,11 +139,11 @@ class Group:
         )
 
 
-def suits(*tensors: Tensor) -> bool:
-    """Whether `by_rows` takes them, and the first is large enough."""
+def suits(*tensors: Tensor, of_loss: bool = False) -> bool:
+    """Whether `by_rows` takes them, and the first is large enough. A loss's kernels for a matrix are compiled ahead."""
     first = tensors[0]
     return (
-        runs_optional_kernels()
+        runs_optional_kernels(of_loss and first.ndim == 2 and len(first) > 1)
         and all(is_ordinary(x) and x.is_cpu and x.dtype is torch.float32 and x.ndim for x in tensors)
         and all(x.stride(-1) <= 1 or x.shape[-1] == 1 for x in tensors)
         and first.numel() >= LEAST_ENTRIES
