@@ -249,7 +249,8 @@ class Step:
         repeats = self.tape is template.tape
         self.forward = template.forward.bound(self._resizing, self._kernels, repeats)
         self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels, repeats)}
-        self.weight = 2 * (self._kernels.count + len(stitched.graph.nodes) * repeats)
+        self.weight = 2 * (template.kernel_count + len(stitched.graph.nodes) * repeats)
+        """The same on all ranks, so that they keep the same steps."""
 
     def _same_sizes(self) -> Resizing:
         return Resizing(self._plan.mesh, self._plan.machine)

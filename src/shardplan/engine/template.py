@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
 
 from shardplan.capture import stitch
@@ -22,7 +22,7 @@ from shardplan.ir.plan import WEIGHTS, PlanSpec
 from shardplan.layout.sbp import B, Layout, On
 from shardplan.planner.application import apply_plan, by_rows
 from shardplan.planner.memory import resting_bytes
-from shardplan.program.instructions import KEYS, Convert, Fusion, Program, Sliced, needed_for
+from shardplan.program.instructions import KEYS, Action, Convert, Fusion, Program, Sliced, needed_for
 from shardplan.program.lowering import LoweredStep, lower_step
 from shardplan.program.phases import Phases, backward_program
 from shardplan.program.regions import MICROBATCH
@@ -81,6 +81,7 @@ class Template:
         self.forward = Forward(step, phases, self._target, sources, orders, self.later)
         backward = self._backward(self.stitched, which, step, phases.backward)
         self._backwards = {(which, False): (self.stitched, backward)}
+        self.kernel_count = _kernel_count({*self.forward.actions, *backward.actions})
         _log.debug("%s\nforward %s\nbackward %s", graph, self.forward.runs, backward.runs)
 
     def _later(self, step: LoweredStep, plan: PlanSpec, phases: Phases) -> list[Later]:
@@ -146,6 +147,10 @@ class Template:
         else:
             ends, plain = {stitched.graph.outputs[which.wanted]: which.wanted}, set()
         return Backward(step, program, self.forward, self._target, ends, plain, unsummed)
+
+
+def _kernel_count(actions: Iterable[Action]) -> int:
+    return sum(1 + (x.count * _kernel_count(x.body.actions) if isinstance(x, Sliced) else 0) for x in actions)
 
 
 def lower_under(

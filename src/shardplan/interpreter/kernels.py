@@ -82,11 +82,6 @@ class Kernels:
             found = self._made[action] = (self._earlier or {}).get(action) or self._make(action)
         return found
 
-    @property
-    def count(self) -> int:
-        """Of the kernels that it holds, with those of every turn."""
-        return len(self._made) + sum(each.count for turns in self._turns.values() for each in turns)
-
     def _make(self, action: Action) -> Kernel:
         match action:
             case Compute():
