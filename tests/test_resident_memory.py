@@ -13,6 +13,7 @@ import transformers
 from support import models
 from support.compare import SLOW_CORES, assert_same_step, pair
 from support.ranks import Ranks
+from torch import nn
 
 import shardplan as sp
 from shardplan.comm.outbox import Outbox, return_outbox_pages
@@ -74,6 +75,30 @@ def many_lengths():
 
 def test_new_lengths_leave_little_behind(new_ranks):
     new_ranks(2).run(many_lengths)
+
+
+class SkipsLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 16, 0.0) for _ in range(12))
+
+    def forward(self, x, skipped):
+        for number, layer in enumerate(self.layers):
+            x = x if skipped >> number & 1 else layer(x)
+        return x.sum()
+
+
+def many_paths():
+    x, sizes = torch.randn(5, 3, 8), []
+    model = sp.parallelize(SkipsLayers(), (x, 0), memory_limit="512MiB", machine=SLOW_CORES)
+    for skipped in range(30):
+        model(x, skipped).backward()
+        sizes.append(resident_bytes())
+    return sizes[-1] - sizes[15]
+
+
+def test_new_paths_through_a_model_leave_little_behind(new_ranks):
+    assert new_ranks(1).run(many_paths)[0] < 12 * MIB
 
 
 def split_loss():

@@ -47,10 +47,11 @@ MOST_ENTRIES = 150_000
 """Of all the tapes whose steps are kept. As many again are kept with their graphs."""
 MOST_TEMPLATES = 6
 """For one family."""
-_LEAST_WEIGHT, _LEAST_IN_FAMILY = 300, 25
-"""A tape counts as at least so many entries: with its step, and with its graph."""
+_LEAST_WEIGHT = 300
+"""A tape counts as at least so many entries."""
+_LEAST_FAMILIES, _MOST_FAMILIES = 4, 1000
 _BYTES_AN_ENTRY = 3 << 10
-"""Of resident memory. A kernel, or an op of a graph that is lowered, counts as two entries."""
+"""Of resident memory. An op of a graph that is lowered counts as one entry, and a kernel as two."""
 _DIGEST, _OUTLINE, _SOURCE = attrgetter("traced.digest"), attrgetter("traced.outline"), attrgetter("meta", "layout")
 _TRACED, _WIRING = itemgetter(0), itemgetter(slice(1, None))
 
@@ -62,8 +63,8 @@ def _weight(entries: int) -> int:
 class Family:
     """The tapes that differ in sizes and numbers alone."""
 
-    def __init__(self, tape: Tape) -> None:
-        self.links, self.weight = Links(tape), 3 * max(len(tape.entries), _LEAST_IN_FAMILY)
+    def __init__(self, key: _Hashed, tape: Tape) -> None:
+        self.key, self.links, self.weight = key, Links(tape), 3 * len(tape.entries)
         self.usual = self.links.likely_backward()
         """The backward that a forward saves for."""
         self._last: stitch.Backward | None = None
@@ -125,7 +126,9 @@ class Steps:
         """The bytes that they may take."""
         self._segments = LRUCache[_Hashed, Segment](MOST_ENTRIES, lambda each: each.weight)
         most = 2 * min(target.most_kept // _BYTES_AN_ENTRY or MOST_ENTRIES, MOST_ENTRIES)
-        self._families = LRUCache[Any, Family](most, lambda each: min(each.weight, most // 2))
+        self._families = LRUCache[Any, Family](
+            most, lambda each: min(max(each.weight, most // _MOST_FAMILIES), most // _LEAST_FAMILIES)
+        )
         self.unsummed, self.accumulation = Unsummed(self.job_mesh, self.device), Accumulation(plan)
         self.habits = Habits(reads_outputs=reads_outputs)
         self.fitted_to = dataclasses.replace(self.habits)
@@ -147,7 +150,7 @@ class Steps:
             if self._added and (self._added + self._last_added) * _BYTES_AN_ENTRY > self._room:
                 self._forget(tape)
             outline = _Hashed(_outline(tape))
-            family = self._families.get(outline) or self._families.setdefault(outline, Family(tape))
+            family = self._families.get(outline) or self._families.setdefault(outline, Family(outline, tape))
             key.items = tape = family.sharing(tape)
             found = self._segments[key] = Segment(key, tape, family)
         return found
@@ -191,6 +194,8 @@ class Steps:
             target = self.target._replace(fusion=fusion, replayed=compiled and self.target.replayed)
             template = Template(segment.tape, segment.digest, family.usual, self.plan, target, self.fitted_to)
             family.templates = [template, *family.templates[: MOST_TEMPLATES - 1]]
+            family.weight = max(family.weight, len(template.stitched.graph.nodes) + template.kernel_count)
+            self._families[family.key] = family
             self._room = min(self._room, template.room) if target.most_kept else math.inf
             return self._add(segment, template)
 
@@ -249,7 +254,7 @@ class Step:
         repeats = self.tape is template.tape
         self.forward = template.forward.bound(self._resizing, self._kernels, repeats)
         self._backwards = {(template.which, False): backward.bound(self._resizing, self._kernels, repeats)}
-        self.weight = 2 * (template.kernel_count + len(stitched.graph.nodes) * repeats)
+        self.weight = 2 * template.kernel_count + len(stitched.graph.nodes) * repeats
         """The same on all ranks, so that they keep the same steps."""
 
     def _same_sizes(self) -> Resizing:
