@@ -121,7 +121,7 @@ def test_the_kernels_of_a_loss_are_compiled_before_the_steps(new_ranks):
 
 def test_an_unread_message_outlasts_the_return_of_pages():
     memory, sent = mmap.mmap(-1, MIB), [torch.randn(5000) for _ in range(3)]
-    sender, reader = Outbox(memory, 0, MIB), Outbox(memory, 0, MIB)
+    sender, reader = Outbox(memory, 0, MIB, is_sender=True), Outbox(memory, 0, MIB, is_sender=False)
     offsets = [sender.put(each) for each in sent]
     reader.clear(offsets[0])
     reader.clear(offsets[2])

@@ -234,16 +234,17 @@ def _target(job: Job, request: _Request, plan: Plan, machine: MachineSpec, other
     is_limited = bool(request.config.memory_limit) or plan.memory_limit not in (None, machine.memory)
     has_room = 0 < _ROOM_FOR_GRAPHS * plan.peak_memory <= (limit or machine.memory or 0)
     replayed, limit = has_room and not on_cpu, limit if is_limited else None
+    cpu_limit = limit if on_cpu else None
     return Target(
         job.on(plan.mesh),
         request.device,
         plan.machine,
-        is_limited and on_cpu,
+        bool(cpu_limit),
         Fusion.ROWS if on_cpu and not is_limited and vector_lanes() else None,  # A forecast counts ops one by one.
         replayed=replayed,
         limit=limit,
-        most_resident=others + int(_SHARE_FOR_REUSE * (limit or 0)) if on_cpu else 0,
-        most_kept=max(int(_SHARE_KEPT * limit), _LEAST_KEPT) if limit and on_cpu else 0,
+        most_resident=others + int(_SHARE_FOR_REUSE * cpu_limit) if cpu_limit else 0,
+        most_kept=max(int(_SHARE_KEPT * cpu_limit), _LEAST_KEPT) if cpu_limit else 0,
         keeps_microbatches=bool(request.config.microbatches),
     )
 

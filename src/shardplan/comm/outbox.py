@@ -23,7 +23,9 @@ _sending: WeakSet[Outbox] = WeakSet()
 
 
 class Outbox:
-    def __init__(self, memory: mmap.mmap, start: int, size: int) -> None:
+    def __init__(self, memory: mmap.mmap, start: int, size: int, is_sender: bool) -> None:
+        if is_sender:
+            _sending.add(self)
         self._memory, self._start = memory, start
         self._flags, self.size = memoryview(memory)[start : start + size], size
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._flags)) + _LINE
@@ -50,7 +52,6 @@ class Outbox:
                 return None
             ctypes.memmove(self._address + (offset := found), tensor.data_ptr(), tensor.nbytes)
         self._flags[offset] = 1
-        _sending.add(self)
         self._messages = sorted([*self._messages, (offset, offset + _LINE + tensor.nbytes + -tensor.nbytes % _LINE)])
         return offset
 

@@ -61,7 +61,8 @@ class Connection:
             memory = mmap.mmap(file, 2 * size)
         finally:
             os.close(file)
-        self.outbox, self._inbox = (Outbox(memory, size * each, size) for each in (is_first, not is_first))
+        self.outbox = Outbox(memory, size * is_first, size, is_sender=True)
+        self._inbox = Outbox(memory, size * (not is_first), size, is_sender=False)
 
     def send(self, tensor: Tensor, tag: int, seconds: float) -> bool:
         """False if it has only said that the message comes by gloo."""

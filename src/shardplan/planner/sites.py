@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache
 
 from shardplan.caches import size_cache
 from shardplan.ir.graph import Graph, Node
@@ -120,7 +121,7 @@ def _op_sites(graph: Graph) -> list[Site]:
     return sites
 
 
-@size_cache(1 << 12)
+@lru_cache(maxsize=1 << 12)
 def _unnumbered(module: str) -> str:
     """A module's name without the numbers of the blocks that it is in. A number at the end is a layer's, and stays."""
     numbers = {block.count(".") for block in blocks_around(module) if block != module}
